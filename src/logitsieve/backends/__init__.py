@@ -1,0 +1,1 @@
+"""The ways to run a chain, and what they all take and give."""

@@ -1,0 +1,70 @@
+"""Which backend runs a batch."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from logitsieve.backends import reference
+from logitsieve.backends.arrays import Array
+from logitsieve.backends.batch import Batch
+from logitsieve.backends.outcome import Backend, Scores
+from logitsieve.chain import Ids
+
+NAMES = ("auto", "reference", "cpu", "gpu")
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
+    if name == "gpu":
+        raise RuntimeError('this version has no GPU backend: use backend="auto" or "cpu"')
+
+
+def choose(name: str, batch: Batch) -> Backend:
+    """A named backend runs or raises. Only "auto" gives a user's own stage to the reference."""
+    if name != "auto":
+        check_name(name)
+    if name == "reference" or batch.logits.size == 0:
+        return reference
+    for plan in batch.plans:
+        if plan.custom is not None:
+            if name == "auto":
+                return _RowByRow() if len(batch.plans) > 1 else reference
+            raise ValueError(
+                f"the {name} backend cannot run your own stage {type(plan.custom).__name__}: "
+                'use backend="auto" or "reference"'
+            )
+    return _cpu()
+
+
+@functools.cache
+def _cpu() -> Backend:
+    from logitsieve.backends import cpu  # Importing Numba takes longer than all the rest.
+
+    return cpu
+
+
+class _RowByRow:
+    """Gives each row the backend it would get alone, so that its neighbours cannot change it."""
+
+    def _rows(self, batch: Batch) -> Iterator[tuple[slice, Batch, Backend]]:
+        for index in range(batch.size):
+            row = batch.row(index)
+            yield slice(index, index + 1), row, choose("auto", row)
+
+    def pick(self, batch: Batch) -> Ids:
+        return np.concatenate([backend.pick(row) for _, row, backend in self._rows(batch)])
+
+    def score(self, batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
+        scores = Scores.blank(batch, top)
+        for place, row, backend in self._rows(batch):
+            one = backend.score(row, top, None if tokens is None else tokens[place], coins)
+            for whole, part in zip(scores, one, strict=True):
+                whole[place][..., : part.shape[-1]] = part
+        return scores
+
+    def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
+        parts = [backend.logprobs(row, coins) for _, row, backend in self._rows(batch)]
+        rows, faults = zip(*parts, strict=True)
+        return np.concatenate(rows), np.concatenate(faults)

@@ -1,0 +1,204 @@
+"""Everything that is done to 128 logits at once.
+
+`low` and `high` bound a window, ends included, and must be exact at the block's precision.
+Logits outside it count as removed.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import float64, int64
+
+from logitsieve.backends.cpu.vectors import (
+    DOUBLE,
+    INT16,
+    INT32,
+    INT64,
+    LANES,
+    SINGLE,
+    Block,
+    Vector,
+    largest,
+    on_block,
+    smallest,
+    total,
+)
+from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
+from logitsieve.stream import BLOCK
+
+
+@on_block(float64, int64)
+def peak_and_nan(block: Block) -> Any:
+    """The largest value, and something other than 0 if there is a NaN."""
+    vectors = list(block)
+    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+    nans = functools.reduce(Vector.__or__, (a.either_is_nan(b) for a, b in pairs))
+    return largest(a.max(b) for a, b in pairs), nans.bits()
+
+
+@on_block(float64)
+def peak_up_to(block: Block, high: Vector) -> Any:
+    return largest(x.where(x <= high, -math.inf) for x in block)
+
+
+@on_block(int64, float64, float64)
+def extent(block: Block, low: Vector, high: Vector) -> Any:
+    """How many values are in the window, the least of them and the most."""
+    inside = [(x, x.within(low, high)) for x in block]
+    count = total(x.like(1.0).where(member, 0.0) for x, member in inside)
+    return (
+        block.builder.fptosi(count, INT64),
+        smallest(x.where(member, math.inf) for x, member in inside),
+        largest(x.where(member, -math.inf) for x, member in inside),
+    )
+
+
+@on_block(int64, int64)
+def members(block: Block, low: Vector, high: Vector) -> Any:
+    """A bit for each value in the window: the first 64, and the rest."""
+    builder, words = block.builder, [INT64(0), INT64(0)]
+    for index, x in enumerate(block):
+        word, shift = divmod(index * LANES, 64)
+        bits = builder.shl(x.within(low, high).bits(), INT64(shift))
+        words[word] = builder.or_(words[word], bits)
+    return words
+
+
+def _weights(
+    block: Block, low: Vector, high: Vector, top: Vector, rate: Vector
+) -> Iterator[tuple[Vector, Vector]]:
+    for x in block:
+        inside, gap = x.within(low, high), x - top
+        yield (gap * rate).exp2().where(inside, 0.0), gap.where(inside, 0.0)
+
+
+@on_block(float64)
+def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
+    """The sum of the weights `2 ** ((x - top) * rate)`. The window must keep them over 2**-120."""
+    return total(weight for weight, _ in _weights(block, low, high, top, rate))
+
+
+@on_block(float64, float64, float64)
+def moments(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
+    """The sums of w, w * (x - top) and w * w, for the weights w of `mass`."""
+    sums = by_gap = squares = next(iter(block)).like(0.0)
+    for weight, gap in _weights(block, low, high, top, rate):
+        sums, by_gap = sums + weight, weight.times_plus(gap, by_gap)
+        squares = weight.times_plus(weight, squares)
+    return sums.reduce("fadd"), by_gap.reduce("fadd"), squares.reduce("fadd")
+
+
+@on_block(float64, float64)
+def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector) -> Any:
+    """The sums of d and d * d in float64, where d is `x * unit - origin`."""
+    sums = squares = unit.like(0.0)
+    for x in block:
+        wide = x.to(DOUBLE)
+        deviation = (wide * unit - origin).where(wide.within(low, high), 0.0)
+        sums, squares = sums + deviation, deviation.times_plus(deviation, squares)
+    return sums.reduce("fadd"), squares.reduce("fadd")
+
+
+@on_block()
+def copy_within(block: Block, out: Block, low: Vector, high: Vector) -> None:
+    out.store(x.where(x.within(low, high), -math.inf) for x in block)
+
+
+@on_block()
+def copy_allowed(block: Block, out: Block, bits: Block) -> None:
+    """Copy the values whose bit is set. `bits` points at 128 of them."""
+    builder = block.builder
+    lane_bits = Vector(builder, ir.VectorType(INT16, LANES)([1 << i for i in range(LANES)]))
+    words = (Vector.filled(builder, bits.scalar(i)) for i in range(BLOCK // LANES))
+    allowed = ((word & lane_bits).integer_equals(lane_bits) for word in words)
+    out.store(x.where(keep, -math.inf) for x, keep in zip(block, allowed, strict=True))
+
+
+@on_block()
+def widen_bfloat16(halves: Block, out: Block) -> None:
+    out.store((h.convert("zext", INT32) << 16).convert("bitcast", SINGLE) for h in halves)
+
+
+@on_block()
+def widen_float16(halves: Block, out: Block) -> None:
+    """In integer steps, since LLVM calls a missing library where there is no instruction for it."""
+
+    def widen(half: Vector) -> Vector:
+        bits = half.convert("zext", INT32)
+        moved = (bits & 0x7FFF) << 13
+        normal = moved.integer_add(112 << 23)
+        special = moved | 0x7F800000
+        tiny = ((bits & 0x3FF).convert("sitofp", SINGLE) * 2.0**-24).convert("bitcast", INT32)
+        exponent = bits & 0x7C00
+        size = tiny.where(
+            exponent.integer_equals(0), special.where(exponent.integer_equals(0x7C00), normal)
+        )
+        return (size | (bits & 0x8000) << 16).convert("bitcast", SINGLE)
+
+    out.store(map(widen, halves))
+
+
+def _store_survivors(out: Block, results: Iterable[tuple[Vector, Vector]]) -> None:
+    """Store each result where its condition holds, kept finite, and -inf elsewhere."""
+    lowest = float(np.finfo(np.float32 if out.element == SINGLE else np.float64).min)
+    out.store(y.to(out.element).max(lowest).where(alive, -math.inf) for y, alive in results)
+
+
+@on_block()
+def write_shifted(
+    block: Block, out: Block, low: Vector, high: Vector, top: Vector, scale: Vector, shift: Vector
+) -> None:
+    """Write `(x - top) * scale + shift`, worked out in float64."""
+    results = (((x.to(DOUBLE) - top).times_plus(scale, shift), x.within(low, high)) for x in block)
+    _store_survivors(out, results)
+
+
+@on_block()
+def write_guided(
+    block: Block,
+    negative: Block,
+    out: Block,
+    low: Vector,
+    high: Vector,
+    top: Vector,
+    scale: Vector,
+    shift: Vector,
+    negative_top: Vector,
+    negative_shift: Vector,
+    guidance: Vector,
+) -> None:
+    """Guidance in float64. The shifts turn gaps from the tops into log-probabilities."""
+
+    def guide(x: Vector, other: Vector) -> tuple[Vector, Vector]:
+        own = (x.to(DOUBLE) - top).times_plus(scale, shift)
+        against = other.to(DOUBLE) - negative_top + negative_shift
+        guided = (own - against).times_plus(guidance, against)
+        return guided.where(other.to(DOUBLE) > -math.inf, own), x.within(low, high)
+
+    _store_survivors(out, map(guide, block, negative))
+
+
+@on_block()
+def write_bump(
+    block: Block,
+    out: Block,
+    low: Vector,
+    high: Vector,
+    top: Vector,
+    rate: Vector,
+    top_probability: Vector,
+    aim: Vector,
+) -> None:
+    """AdaptiveP's new logits."""
+
+    def bump(x: Vector) -> tuple[Vector, Vector]:
+        probability = ((x - top) * rate).max(-60.0).exp2() * top_probability
+        miss = (probability - aim) * (1 / WIDTH)
+        u = miss.max(x.like(0.0) - miss)
+        return (u * u / (u + 1.0)).times_plus(-SHARPNESS, PEAK), x.within(low, high)
+
+    _store_survivors(out, map(bump, block))

@@ -1,0 +1,151 @@
+"""The ops that change some listed tokens.
+
+Each first fills a table from token id to an amount (a count, a repeat's length or a bias), moving
+those tokens to the head, and then goes through the head once.
+"""
+
+import math
+
+from logitsieve.backends.cpu.jit import address_of, int64s_at, kernel
+from logitsieve.backends.cpu.layout import Instruction, Job
+from logitsieve.backends.cpu.row import INF, Row, affine, drop_removed, take
+from logitsieve.backends.cpu.sequences import (
+    history_matches,
+    is_listed_alone,
+    seen_length,
+    token_back,
+    tokens_since_breaker,
+)
+from logitsieve.stages.op import rule_code
+from logitsieve.stages.rowmath import LARGEST
+
+REPETITION, FREQUENCY = rule_code("repetition"), rule_code("frequency")
+PRESENCE, BIAS = rule_code("presence"), rule_code("bias")
+DRY, NO_REPEAT = rule_code("dry"), rule_code("no_repeat")
+
+FREE = -1
+
+
+@kernel
+def clear_table(row: Row, most_entries: int) -> None:
+    slots, keys = 2, row.keys
+    while slots < 2 * min(most_entries, row.capacity):
+        slots *= 2
+    for slot in range(slots):
+        keys[slot] = FREE
+    row.slots, row.entries = slots, 0
+
+
+@kernel
+def slot_of(row: Row, token: int) -> int:
+    """The token's slot, or the free one where it would go."""
+    last = row.slots - 1
+    slot = (token * 0x9E3779B97F4A7C1 >> 32) & last
+    while row.keys[slot] != token and row.keys[slot] != FREE:
+        slot = (slot + 1) & last
+    return slot
+
+
+@kernel
+def enter(row: Row, token: int) -> int:
+    """The token's slot. A new token starts with an amount of 0 and moves to the head."""
+    slot = slot_of(row, token)
+    if row.keys[slot] == FREE:
+        row.amounts[slot] = 0.0
+        if row.entries == row.capacity:
+            row.out_of_room = 1
+        else:
+            row.keys[slot] = token
+            row.entries += 1
+            take(row, token)
+    return slot
+
+
+@kernel
+def tally_biases(row: Row, op: Instruction, job: Job) -> None:
+    active = op.count < 0 or job.generated_length < op.count
+    clear_table(row, op.sequences)
+    for sequence in range(op.sequences if active else 0):
+        before = op.starts[sequence + 1] - op.starts[sequence] - 1
+        fits = before <= job.prompt_length + job.generated_length
+        if fits and history_matches(op, job, sequence, before, before - 1):
+            slot = enter(row, op.ids[op.starts[sequence] + before] + 0)
+            row.amounts[slot] = min(row.amounts[slot] + op.values[sequence], LARGEST)
+
+
+@kernel
+def tally_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) -> None:
+    """`stages.history.repeat_lengths`. With lengths capped, only `reach` of them need keeping."""
+    if reach >= row.capacity:
+        row.out_of_room = 1
+        return
+    shared, start, end = int64s_at(address_of(row.weights)), 0, 0
+    for back in range(1, seen + 1):
+        length = min(shared[back - start], end - back) if back < end else 0
+        most = min(reach, seen - back)
+        while length < most and token_back(job, length) == token_back(job, back + length):
+            length += 1
+        if back <= reach:
+            shared[back] = length
+        if back + length > end:
+            start, end = back, back + length
+        if length >= op.shortest:
+            slot = enter(row, token_back(job, back - 1))
+            row.amounts[slot] = max(row.amounts[slot], length)
+
+
+@kernel
+def tally_history(row: Row, op: Instruction, job: Job) -> None:
+    seen = seen_length(op, job)
+    finds_repeats = op.shortest >= 0
+    reach = tokens_since_breaker(op, job, seen) if finds_repeats else seen
+    known = job.tallies[2 * op.index + 1] if address_of(job.tallies) else -1
+    clear_table(row, seen if known < 0 else known)
+    if reach < op.shortest or seen <= op.shortest:
+        return
+    if known >= 0:
+        pairs = int64s_at(job.tallies[2 * op.index])
+        for index in range(known):
+            row.amounts[enter(row, pairs[2 * index])] = min(pairs[2 * index + 1], reach)
+    elif finds_repeats:
+        tally_repeats(row, op, job, seen, reach)
+    else:
+        for back in range(seen):
+            row.amounts[enter(row, token_back(job, back))] += 1
+
+
+@kernel
+def edited(op: Instruction, value: float, amount: float) -> float:
+    """A listed token's new logit. NaN for an unknown rule."""
+    times, over, plus, repeats = 1.0, 1.0, -op.a, 1.0
+    if op.rule == REPETITION:
+        times, over, plus = (1.0, op.a, 0.0) if value > 0 else (op.a, 1.0, 0.0)
+    elif op.rule == FREQUENCY:
+        repeats = amount
+    elif op.rule == DRY:
+        repeats = math.pow(op.b, amount - op.shortest)
+    elif op.rule == NO_REPEAT or amount == -INF:
+        return -INF
+    elif op.rule == BIAS:
+        plus = amount
+    elif op.rule != PRESENCE:
+        return math.nan
+    return affine(value, times, over, plus, repeats)
+
+
+@kernel
+def edit(row: Row, op: Instruction, job: Job) -> bool:
+    if op.rule == BIAS:
+        tally_biases(row, op, job)
+    else:
+        tally_history(row, op, job)
+    exempts = op.rule != BIAS and op.sequences > 0
+    for index in range(row.size if row.entries else 0):
+        token = row.ids[index] + 0
+        slot = slot_of(row, token)
+        if row.keys[slot] != FREE and not (exempts and is_listed_alone(op, token)):
+            row.values[index] = edited(op, row.values[index], row.amounts[slot])
+            if math.isnan(row.values[index]):
+                return False
+    drop_removed(row)
+    return True

@@ -1,0 +1,64 @@
+"""A lowered program, laid out in memory for the kernel."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from logitsieve.backends.arrays import Array
+from logitsieve.backends.cpu import layout
+from logitsieve.backends.program import Instruction, Plan
+from logitsieve.stages.op import rule_code
+
+
+class EncodedProgram:
+    """Holds the memory that `address` points into."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._arrays: list[Array] = []
+        header = (plan.final_temperature, plan.tested, len(plan.program))
+        parts = [struct.pack(layout.Program.format(), *header)]
+        for index, instruction in enumerate(plan.program):
+            fields = self._fields(plan, instruction) | {"index": index}
+            values = (fields.get(name, 0) for name in layout.Instruction.names())
+            parts.append(struct.pack(layout.Instruction.format(), *values))
+        self.address = self._hold(np.frombuffer(b"".join(parts), np.int64).copy())
+
+    def _hold(self, array: Array) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def _fields(self, plan: Plan, instruction: Instruction) -> dict[str, Any]:
+        op, stage, coin, slot = instruction
+        shortest, longest = op.repeats or (-1, -1)
+        lengths = [len(ids) for ids in op.sequences]
+        ids = np.array([token for sequence in op.sequences for token in sequence], np.int32)
+        fields = op._asdict() | {
+            "rule": rule_code(op.rule),
+            "shortest": shortest,
+            "longest": longest,
+            "stage": stage,
+            "coin": coin,
+            "slot": slot,
+            "sequences": len(lengths),
+            "longest_sequence": max(lengths, default=0),
+            "values": self._hold(np.array(op.values, np.float64)),
+        }
+        if slot >= 0:
+            after = plan.feedback[slot].learns_from_output
+            fields["watch"] = layout.AFTER if after else layout.BEFORE
+        if op.rule == "allow":
+            words = int(ids[-1]) // 32 + 1
+            allowed = np.zeros(32 * words, bool)
+            allowed[ids] = True
+            fields.update(words=words, bits=self._hold(np.packbits(allowed, bitorder="little")))
+        elif lengths:
+            starts = np.cumsum([0, *lengths], dtype=np.int32)
+            fields.update(starts=self._hold(starts), ids=self._hold(ids))
+        return fields
+
+
+def address_of_program(plan: Plan) -> int:
+    # If two threads get here at once, both must use the copy that the plan keeps alive.
+    encoded = plan.encoded.get("cpu") or plan.encoded.setdefault("cpu", EncodedProgram(plan))
+    return encoded.address  # type: ignore[no-any-return]

@@ -1,0 +1,95 @@
+"""The compiled entry point, and its cache on disk."""
+
+import functools
+import hashlib
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import event
+
+from logitsieve.backends.cpu.interpreter import run_row
+from logitsieve.backends.cpu.jit import OPTIONS, fetch_and_increment, int64s_at
+from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, call_at, job_at
+from logitsieve.backends.cpu.row import row_at
+
+DONE = -1
+"""As the row to start from: take the next free one. As the result: no rows are left."""
+
+Entry = Callable[[Any, Any, Any, int], int]
+
+
+def _source_digest() -> str:
+    """Kernels take constants from other modules, whose changes Numba's cache would not notice."""
+    package = Path(__file__).parents[2]
+    patterns = ("backends/cpu/*.py", "backends/outcome.py", "stages/*.py", "stream.py")
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _define(digest: str) -> Entry:
+    def run_rows(logits: Any, table: Any, workspace: Any, index: int) -> int:
+        """Run rows until none is left, or return the one that needs a larger workspace."""
+        digest  # noqa: B018 (Numba keys its cache on the values that a function closes over)
+        base = np.int64(table.ctypes.data)
+        call, row = call_at(base), row_at(np.int64(workspace.ctypes.data), workspace)
+        while True:
+            if index == DONE:
+                index = fetch_and_increment(int64s_at(base))
+            if index >= call.rows:
+                return DONE
+            job = job_at(base + CALL_BYTES + index * JOB_BYTES)
+            row.out_of_room = 0
+            source = np.int64(logits.ctypes.data) + index * logits.strides[0]
+            token = run_row(row, call, job, source)
+            if row.out_of_room:
+                return index
+            job.token, index = token, DONE
+
+    return run_rows
+
+
+class _CompileNotice(event.Listener):
+    """Numba raises this event only when its cache has nothing."""
+
+    said = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.said and sys.stderr is not None and sys.stderr.isatty():
+            print("logitsieve: compiling the sampler for this processor, once", file=sys.stderr)
+        self.said = True
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _compile(precision: np.dtype[Any]) -> Entry:
+    signature = types.int64(
+        types.Array(types.uint8, 2, "A", readonly=True),
+        types.int64[::1],
+        numba.from_dtype(precision)[::1],
+        types.int64,
+    )
+    dispatcher = numba.njit(nogil=True, **OPTIONS)(_define(_source_digest()))
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:  # Nowhere is writable, not even the user's cache folder.
+        pass
+    with event.install_listener("numba:compile", _CompileNotice()):
+        dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def entry_for(precision: np.dtype[Any]) -> Entry:
+    with _compiling:
+        return _compile(precision)

@@ -1,0 +1,171 @@
+"""Runs a lowered program on each row of a call. One compiled copy serves every chain."""
+
+import math
+
+import numpy as np
+
+from logitsieve.backends.cpu import blocks
+from logitsieve.backends.cpu.bracket import BY_RANK
+from logitsieve.backends.cpu.cuts import cut, cut_top, scale
+from logitsieve.backends.cpu.edits import edit
+from logitsieve.backends.cpu.jit import address_of, advance, cells_at, doubles_at, kernel
+from logitsieve.backends.cpu.layout import (
+    DRAW,
+    INSTRUCTION_BYTES,
+    LEARNED,
+    LOGPROB,
+    PICK,
+    PROGRAM_BYTES,
+    RAW_LOGPROB,
+    SCORE,
+    WHOLE_ROW,
+    Call,
+    Instruction,
+    Job,
+    instruction_at,
+)
+from logitsieve.backends.cpu.measure import total_mass
+from logitsieve.backends.cpu.noise import coin
+from logitsieve.backends.cpu.prefix import count_goal, keep_prefix
+from logitsieve.backends.cpu.race import draw_token
+from logitsieve.backends.cpu.rewrites import rewrite
+from logitsieve.backends.cpu.row import (
+    INF,
+    Row,
+    block_of,
+    gap,
+    logit_of,
+    logit_of_token,
+    spill,
+    top_cell,
+    top_logit,
+)
+from logitsieve.backends.cpu.summary import keep_allowed, read_block, summarise
+from logitsieve.backends.outcome import FAULTS, TOSS, Fault
+from logitsieve.stages.op import Kind
+from logitsieve.stream import BLOCK
+
+SCALE, CEILING, EDIT, REWRITE = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT, Kind.REWRITE))
+NAN, INFINITE, ALL_MASKED = map(int, (Fault.NAN, Fault.INFINITE, Fault.ALL_MASKED))
+MASK_LEFT_NONE, STAGE_LEFT_NONE = int(Fault.MASK_LEFT_NONE), int(Fault.STAGE_LEFT_NONE)
+UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
+
+
+@kernel
+def instruction(job: Job, index: int) -> Instruction:
+    return instruction_at(address_of(job.program) + PROGRAM_BYTES + index * INSTRUCTION_BYTES)
+
+
+@kernel
+def execute(row: Row, call: Call, job: Job, stop: int) -> int:
+    """Apply the mask and the first `stop` instructions. Returns 0, or a fault's token."""
+    if address_of(job.mask):
+        keep_allowed(row, job.mask, (row.vocabulary + 31) // 32)
+        if top_cell(row) == -INF:
+            return -MASK_LEFT_NONE
+    for index in range(stop):
+        op = instruction(job, index)
+        if op.coin >= 0:
+            tossed = call.coins == TOSS
+            if not (coin(job, op.coin) < op.chance if tossed else call.coins >> op.coin & 1):
+                continue
+        state, fault, known = job.state[op.slot] if op.slot >= 0 else 0.0, 0, True
+        if op.kind == SCALE:
+            known = scale(row, op)
+        elif op.kind == EDIT:
+            known = edit(row, op, job)
+        elif op.kind == REWRITE:
+            fault = rewrite(row, op, job, state)
+        elif op.kind == CEILING:
+            known = cut_top(row, op)
+        else:
+            known = cut(row, op, state)
+        if not known:
+            fault = UNKNOWN_RULE
+        elif not fault and (row.out_of_room or (row.size == 0 and top_cell(row) == -INF)):
+            fault = STAGE_LEFT_NONE  # If it was room that ran out, the caller does not look at this.
+        if fault:
+            return -(fault + FAULTS * op.stage)
+    return 0
+
+
+@kernel
+def normaliser(row: Row) -> tuple[float, float]:
+    """The top logit and the log of the total weight, kept apart since the first can be huge."""
+    top = top_logit(row)
+    return top, math.log(total_mass(row, top))
+
+
+@kernel
+def logprob_of(value: float, top: float, log_total: float) -> float:
+    return gap(value, top) - log_total if value > -INF else -INF
+
+
+@kernel
+def write_logprobs(row: Row, address: int, top: float, log_total: float) -> None:
+    """Write the survivors into a row that is filled with -inf."""
+    out, cell = cells_at(address, row.peaks), top_cell(row)
+    shift = logprob_of(logit_of(row, cell) if cell > -INF else cell, top, log_total)
+    for block in range(row.blocks):
+        if row.peaks[block] >= row.low:
+            count = min(BLOCK, row.vocabulary - block * BLOCK)
+            into = advance(out, block * BLOCK) if count == BLOCK else row.spare
+            cells = block_of(row, block)
+            blocks.write_shifted(cells, into, row.low, row.high, cell, 1 / row.divisor, shift)
+            for place in range(count % BLOCK):
+                out[block * BLOCK + place] = into[place]
+    for index in range(row.size):
+        out[row.ids[index]] = max(logprob_of(row.values[index], top, log_total), row.lowest)
+
+
+@kernel
+def run_row(row: Row, call: Call, job: Job, source: int) -> int:
+    """Returns the row's token or its fault. Other results go to `job.out`."""
+    if summarise(row, source, call.storage):
+        return -NAN
+    raw_top, raw_log_total = top_cell(row), 0.0
+    if abs(raw_top) == INF:
+        return -INFINITE if raw_top > 0 else -ALL_MASKED
+    if call.wanted == SCORE:
+        raw_log_total = normaliser(row)[1]
+
+    length = job.program.length
+    tested = call.wanted == PICK and job.program.tested >= 0
+    stop = job.program.tested if tested else length
+    token = execute(row, call, job, stop)
+    if token < 0:
+        return token
+    if call.wanted != WHOLE_ROW:
+        drawn = job.token == DRAW
+        token = draw_token(row, job, instruction(job, stop), tested) if drawn else job.token
+    if call.wanted == PICK:
+        return token
+    top, log_total = normaliser(row)
+    if call.wanted == WHOLE_ROW:
+        write_logprobs(row, job.out, top, log_total)
+        return 0
+
+    out = doubles_at(job.out)
+    out[LOGPROB] = logprob_of(logit_of_token(row, token), top, log_total)
+    raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
+    out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
+    if call.top:  # Pairs of id and log-probability, in no order.
+        keep_prefix(row, count_goal(BY_RANK, call.top, top), 0)
+        spill(row)
+        pairs = advance(out, LEARNED + call.slots)
+        for index in range(min(row.size, call.top)):
+            pairs[2 * index] = row.ids[index]
+            pairs[2 * index + 1] = logprob_of(row.values[index], top, log_total)
+
+    # A feedback op in mid-chain needs the token's probability there, so run the row again up to it.
+    for index in range(length):
+        op = instruction(job, index)
+        if op.slot >= 0 and not row.out_of_room:
+            logprob = out[LOGPROB]
+            if index + op.watch < length:
+                summarise(row, source, call.storage)
+                execute(row, call, job, index + op.watch)
+                top, log_total = normaliser(row)
+                logprob = logprob_of(logit_of_token(row, token), top, log_total)
+            out[LEARNED + op.slot] = logprob
+    return token

@@ -1,0 +1,192 @@
+"""How kernels are declared, and the C-like structs and pointers that they work on.
+
+Kernels allocate nothing and hold no arrays, only pointers into memory that Python keeps alive.
+That removes Numba's reference counting, and much of its compile time.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import (
+    intrinsic,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_jitable,
+    register_model,
+)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+FIELD_BYTES = 8
+
+
+def kernel(function: _F) -> _F:
+    """Make a function callable from compiled code."""
+    return cast(_F, register_jitable(**OPTIONS)(function))
+
+
+class Pointer(Generic[_T]):
+    """Stands for a C pointer in annotations."""
+
+    element: ClassVar[Any]
+
+    def __getitem__(self, index: int) -> _T:
+        raise NotImplementedError
+
+    def __setitem__(self, index: int, value: _T) -> None:
+        raise NotImplementedError
+
+
+class Cells(Pointer[float]):
+    """Logits at the row's working precision: float64 for float64 input, else float32."""
+
+
+class Singles(Pointer[float]):
+    element = types.float32
+
+
+class Doubles(Pointer[float]):
+    element = types.float64
+
+
+class UInt16s(Pointer[int]):
+    element = types.uint16
+
+
+class Int32s(Pointer[int]):
+    element = types.int32
+
+
+class Int64s(Pointer[int]):
+    element = types.int64
+
+
+class Struct:
+    """Base of a struct. Every annotated field takes 8 bytes, in the order written."""
+
+    @classmethod
+    def names(cls) -> tuple[str, ...]:
+        return tuple(cls.__annotations__)
+
+    @classmethod
+    def format(cls) -> str:
+        """The layout, as the `struct` module writes it."""
+        return "".join("d" if kind is float else "q" for kind in cls.__annotations__.values())
+
+    @classmethod
+    def size_in_bytes(cls) -> int:
+        return FIELD_BYTES * len(cls.__annotations__)
+
+
+class _StructType(types.Type):
+    def __init__(self, declared: type[Struct], precision: Any) -> None:
+        self.fields = {
+            name: (FIELD_BYTES * place, _numba_type(kind, precision))
+            for place, (name, kind) in enumerate(declared.__annotations__.items())
+        }
+        super().__init__(f"{declared.__name__}_{precision}")
+
+
+def _numba_type(declared: Any, precision: Any) -> Any:
+    if issubclass(declared, Struct):
+        return _StructType(declared, precision)
+    if issubclass(declared, Pointer):
+        return types.CPointer(precision if declared is Cells else declared.element)
+    return {int: types.int64, float: types.float64}[declared]
+
+
+register_model(_StructType)(models.OpaqueModel)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = _StructType
+
+    def generic_resolve(self, struct: _StructType, name: str) -> Any:
+        return struct.fields[name][1] if name in struct.fields else None
+
+
+def _field(context: Any, builder: Any, struct: _StructType, base: Any, name: str) -> Any:
+    offset, kind = struct.fields[name]
+    place = builder.gep(base, [ir.IntType(64)(offset)])
+    return builder.bitcast(place, context.get_value_type(kind).as_pointer())
+
+
+@lower_getattr_generic(_StructType)
+def _get_field(context: Any, builder: Any, struct: _StructType, base: Any, name: str) -> Any:
+    return builder.load(_field(context, builder, struct, base, name))
+
+
+@lower_setattr_generic(_StructType)
+def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+    struct, given = signature.args
+    value = context.cast(builder, args[1], given, struct.fields[name][1])
+    builder.store(value, _field(context, builder, struct, args[0], name))
+
+
+def _from_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+
+def caster(declared: type[_T]) -> Callable[[int], _T]:
+    """A kernel function that reads an address as a pointer or struct."""
+
+    def at(_: Any, address: Any) -> Any:
+        return _numba_type(declared, None)(types.int64), _from_address
+
+    return cast(Callable[[int], _T], intrinsic(at))
+
+
+def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
+    """Like `caster`, for types that hold `Cells`. A second argument shows their precision."""
+
+    def at(_: Any, address: Any, like: Any) -> Any:
+        return _numba_type(declared, like.dtype)(types.int64, like), _from_address
+
+    return cast(Callable[[int, Any], _T], intrinsic(at))
+
+
+singles_at, doubles_at, cells_at = caster(Singles), caster(Doubles), caster_like(Cells)
+uint16s_at, int32s_at, int64s_at = caster(UInt16s), caster(Int32s), caster(Int64s)
+
+
+def _native(typer: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], intrinsic(typer))
+
+
+@_native
+def address_of(_: Any, pointer: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], ir.IntType(64))
+
+    return types.int64(pointer), build
+
+
+@_native
+def advance(_: Any, pointer: Any, elements: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return pointer(pointer, types.int64), build
+
+
+@_native
+def fetch_and_increment(_: Any, counter: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), build
+
+
+@_native
+def lowest_set_bit(_: Any, bits: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), build

@@ -1,0 +1,135 @@
+"""Counts and sums over a row's survivors. A *weight* is `exp(logit - top)`."""
+
+import math
+
+from logitsieve.backends.cpu import blocks
+from logitsieve.backends.cpu.jit import kernel
+from logitsieve.backends.cpu.row import INF, Row, block_of, gap, logit_of, round_up, spill, top_cell, window
+from logitsieve.stages.rowmath import LARGEST
+from logitsieve.stream import BLOCK
+
+LOG2_E = 1 / math.log(2)
+
+
+@kernel
+def least_weighty(row: Row, cell: float, divisor: float) -> float:
+    """The cell below which a whole vocabulary's weight is lost in rounding, if `cell` weighs 1."""
+    halvings = 60.0 if row.single else 100.0
+    return round_up(row, max(cell - halvings / LOG2_E * divisor, -LARGEST))
+
+
+@kernel
+def tail_weights(row: Row, top: float) -> tuple[float, float, float, float]:
+    """What `blocks.mass` needs: the low end, the top cell, the rate; and the top cell's weight."""
+    cell = top_cell(row)
+    weight = math.exp(logit_of(row, cell) - top) if cell > -INF else 0.0
+    low = max(row.low, least_weighty(row, cell, row.divisor)) if weight > 0 else INF
+    return low, cell, LOG2_E / row.divisor, weight
+
+
+@kernel
+def weigh_head(row: Row, top: float) -> float:
+    """Fill `row.weights`, and return their sum."""
+    values, weights, total = row.values, row.weights, 0.0
+    for index in range(row.size):
+        weights[index] = math.exp(values[index] - top)
+        total += weights[index]
+    return total
+
+
+@kernel
+def sum_blocks(
+    row: Row, start: int, stop: int, low: float, high: float, cell: float, rate: float
+) -> float:
+    total, peaks = 0.0, row.peaks
+    for block in range(start, stop if low <= high else start):
+        if peaks[block] >= low:
+            total += blocks.mass(block_of(row, block), low, high, cell, rate)
+    return total
+
+
+@kernel
+def total_mass(row: Row, top: float) -> float:
+    """The sum of all weights. Leaves the head weighed."""
+    low, cell, rate, weight = tail_weights(row, top)
+    return weigh_head(row, top) + weight * sum_blocks(row, 0, row.blocks, low, row.high, cell, rate)
+
+
+@kernel
+def mass_between(row: Row, least: float, most: float, start: int, stop: int, top: float) -> float:
+    """The weight of these blocks' logits in `[least, most]`. The head must be weighed."""
+    lowest, cell, rate, weight = tail_weights(row, top)
+    low, high = window(row, least, most)
+    total = weight * sum_blocks(row, start, stop, max(low, lowest), high, cell, rate)
+    for index in range(row.size):
+        if least <= row.values[index] <= most and start <= row.ids[index] // BLOCK < stop:
+            total += row.weights[index]
+    return total
+
+
+@kernel
+def count_between(
+    row: Row, least: float, most: float, start: int, stop: int
+) -> tuple[int, float, float]:
+    """How many of these blocks' logits are in `[least, most]`, the lowest and the highest."""
+    low, high = window(row, least, most)
+    count, lowest, highest, peaks = 0, INF, -INF, row.peaks
+    for block in range(start, stop if low <= high else start):
+        if peaks[block] >= low:
+            found, block_lowest, block_highest = blocks.extent(block_of(row, block), low, high)
+            count += found
+            lowest, highest = min(lowest, block_lowest), max(highest, block_highest)
+    if count:
+        lowest, highest = logit_of(row, lowest), logit_of(row, highest)
+    for index in range(row.size):
+        value = row.values[index]
+        if least <= value <= most and start <= row.ids[index] // BLOCK < stop:
+            count, lowest, highest = count + 1, min(lowest, value), max(highest, value)
+    return count, lowest, highest
+
+
+@kernel
+def count_from(row: Row, level: float) -> int:
+    return count_between(row, level, INF, 0, row.blocks)[0]
+
+
+@kernel
+def moments(row: Row, top: float) -> tuple[float, float, float]:
+    """The total weight, the expected `logit - top`, and the sum of squared probabilities."""
+    low, cell, rate, weight = tail_weights(row, top)
+    total = by_gap = squares = 0.0
+    if weight > 0:
+        for block in range(row.blocks):
+            if row.peaks[block] >= low:
+                sums = blocks.moments(block_of(row, block), low, row.high, cell, rate)
+                total, by_gap, squares = total + sums[0], by_gap + sums[1], squares + sums[2]
+        by_gap = weight * (by_gap / row.divisor + total * (logit_of(row, cell) - top))
+        total, squares = weight * total, weight * weight * squares
+    total += weigh_head(row, top)
+    for index in range(row.size):
+        by_gap += row.weights[index] * gap(row.values[index], top)
+        squares += row.weights[index] * row.weights[index]
+    return total, by_gap / total, squares / (total * total)
+
+
+@kernel
+def deviation(row: Row) -> float:
+    """The standard deviation of the surviving logits."""
+    count, lowest, top = count_between(row, -INF, INF, 0, row.blocks)
+    # Squares are taken in units of the whole range, so that they cannot overflow.
+    spread = -gap(lowest, top)
+    if spread == 0:
+        return 0.0
+    unit = 1 / spread / row.divisor
+    if not 1e-200 < unit < 1e200 or abs(top) > 1e6 * spread:  # The blocks' short cut would round.
+        spill(row)
+    total = squares = 0.0
+    for block in range(row.blocks):
+        if row.peaks[block] >= row.low:
+            sums = blocks.spread(block_of(row, block), row.low, row.high, unit, top / spread)
+            total, squares = total + sums[0], squares + sums[1]
+    for index in range(row.size):
+        distance = gap(row.values[index], top) / spread
+        total, squares = total + distance, squares + distance * distance
+    mean = total / count
+    return math.sqrt(max(squares / count - mean * mean, 0.0)) * spread

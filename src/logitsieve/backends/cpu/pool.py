@@ -1,0 +1,46 @@
+"""Spreading rows over threads. Numba's own parallel layers clash with fork and with torch."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+
+LOGITS_PER_THREAD = 2**19
+"""Waking a thread takes about as long as reading this many logits."""
+_MOST_THREADS = 256
+
+
+def _start_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(_MOST_THREADS, "logitsieve")  # It starts threads only on demand.
+
+
+_pool: ThreadPoolExecutor
+_start_pool()
+if hasattr(os, "register_at_fork"):  # A child process has none of its parent's threads.
+    os.register_at_fork(after_in_child=_start_pool)
+
+
+def thread_limit() -> int:
+    text = os.environ.get("LOGITSIEVE_THREADS")
+    if not text:
+        return int(numba.config.NUMBA_NUM_THREADS)  # The cores this process may use, by default.
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ValueError(f"LOGITSIEVE_THREADS must be an integer >= 1, not {text!r}")
+    return int(text)
+
+
+def share(work: Callable[[], None], rows: int, vocabulary: int) -> None:
+    """Run `work` here and on as many other threads as pay off. Each takes rows until none is left."""
+    threads = min(rows, rows * vocabulary // LOGITS_PER_THREAD, thread_limit(), _MOST_THREADS)
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helpers.append(_pool.submit(work))
+    except RuntimeError:  # The interpreter is shutting down; this thread can do it all.
+        pass
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()

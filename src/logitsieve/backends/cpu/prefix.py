@@ -1,0 +1,176 @@
+"""Keeping the first tokens of an order, without sorting."""
+
+from logitsieve.backends.cpu.bracket import (
+    BY_RANK,
+    Goal,
+    Span,
+    bracket,
+    is_enough,
+    key_of,
+    split_tie,
+)
+from logitsieve.backends.cpu.jit import Doubles, kernel
+from logitsieve.backends.cpu.measure import weigh_head
+from logitsieve.backends.cpu.row import (
+    INF,
+    Row,
+    best_token,
+    close_tail,
+    copy_to_head,
+    find_peak,
+    keep_between,
+    keep_within,
+    narrow_tail,
+    push,
+    top_cell,
+    top_logit,
+    window,
+)
+from logitsieve.stream import BLOCK
+
+
+@kernel
+def keep_best(row: Row) -> None:
+    token, value = best_token(row)
+    close_tail(row)
+    row.size = 0
+    push(row, token, value)
+
+
+@kernel
+def swap(row: Row, i: int, j: int) -> None:
+    ids, values, weights = row.ids, row.values, row.weights
+    ids[i], ids[j] = ids[j], ids[i]
+    values[i], values[j] = values[j], values[i]
+    weights[i], weights[j] = weights[j], weights[i]
+
+
+@kernel
+def settle(row: Row, goal: Goal, start: int, count: int, mass: float, keep_ties: int) -> None:
+    """Of the head from `start` on, keep the first tokens that bring `count` and `mass` to the goal.
+
+    This is quickselect: each round finds on which side of a random token the boundary lies.
+    """
+    first, stop, shuffle = start, row.size, 1
+    ids, values, weights = row.ids, row.values, row.weights
+    while start < stop:
+        shuffle = (shuffle * 48271) % 2147483647
+        swap(row, start + shuffle % (stop - start), stop - 1)
+        pivot_key, pivot_id = key_of(goal, values[stop - 1]), ids[stop - 1]
+        middle, ahead = start, 0.0
+        for index in range(start, stop - 1):
+            key = key_of(goal, values[index])
+            earlier = (key < pivot_key) | ((key == pivot_key) & (ids[index] < pivot_id))
+            ahead += weights[index] * earlier
+            swap(row, index, middle)  # Harmless if not earlier, and cheaper than a branch.
+            middle += earlier
+        swap(row, middle, stop - 1)
+        if middle > start and is_enough(goal, count + middle - start, mass + ahead):
+            stop = middle
+        else:
+            count, mass = count + middle - start + 1, mass + ahead + weights[middle]
+            start = middle + 1
+            if is_enough(goal, count, mass):
+                break
+    if keep_ties and start > first:
+        last_key = key_of(goal, values[start - 1])
+        for index in range(start, row.size):
+            if key_of(goal, values[index]) == last_key:
+                swap(row, index, start)
+                start += 1
+    row.size = start
+
+
+@kernel
+def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
+    """Keep the shortest prefix that meets the goal. If weight matters, the head must be weighed."""
+    inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, 0, 0.0)
+    start, stop = 0, row.blocks  # The blocks in which tokens between the two spans are in doubt.
+    if top_cell(row) > -INF:
+        found, outer, tied = bracket(row, goal)
+        if tied and keep_ties:
+            keep_between(row, outer.least, outer.most)
+            return
+        if tied:
+            start, stop, inner = split_tie(row, goal, found, outer)
+        elif outer.count > row.short:
+            inner = found
+        _move_band_to_head(row, inner, outer, start, stop)
+        if goal.share >= 0:
+            weigh_head(row, goal.top)
+
+    certain = kept = 0
+    for index in range(row.size):
+        value, block = row.values[index], row.ids[index] // BLOCK
+        in_inner, in_outer = inner.least <= value <= inner.most, outer.least <= value <= outer.most
+        if in_inner or (in_outer and block < stop):
+            row.ids[kept], row.values[kept] = row.ids[index], value
+            row.weights[kept] = row.weights[index] if goal.share >= 0 else 0.0
+            if in_inner or block < start:
+                swap(row, kept, certain)
+                certain += 1
+            kept += 1
+    row.size = kept
+    settle(row, goal, certain, inner.count, inner.mass, keep_ties)
+
+
+@kernel
+def _move_band_to_head(row: Row, inner: Span, outer: Span, start: int, stop: int) -> None:
+    """Leave in the tail only what is sure to stay: `inner`, and `outer` in blocks before `start`."""
+    low, high = window(row, outer.least, outer.most)
+    inner_low, inner_high = window(row, inner.least, inner.most)
+    copy_to_head(row, start, stop, low, high, inner_low, inner_high)
+    if start == 0:
+        narrow_tail(row, inner_low, inner_high)
+        return
+    narrow_tail(row, low, high)
+    for block in range(start, row.blocks):
+        if row.peaks[block] >= low:
+            keep_within(row, block, inner_low, inner_high)
+            find_peak(row, block)
+
+
+@kernel
+def count_goal(centre: float, count: int, top: float) -> Goal:
+    return Goal(centre, count, -1.0, 0, 1.0, top)
+
+
+@kernel
+def _sift_down(heap: Doubles, root: int, size: int) -> None:
+    value = heap[root]
+    while 2 * root + 1 < size:
+        child = 2 * root + 1
+        child += child + 1 < size and heap[child + 1] < heap[child]
+        if heap[child] >= value:
+            break
+        heap[root], root = heap[child], child
+    heap[root] = value
+
+
+@kernel
+def list_best(row: Row, wanted: int) -> int:
+    """Write the `wanted` largest logits to `row.weights`, falling. Returns how many there are."""
+    size, least, tie, most = row.size, -INF, -INF, row.size
+    if top_cell(row) > -INF:
+        inner, outer, tied = bracket(row, count_goal(BY_RANK, wanted, top_logit(row)))
+        least, tie, most = inner.least if tied else outer.least, outer.least, outer.count
+        low, high = window(row, least, INF)
+        copy_to_head(row, 0, row.blocks, low, high, INF, -INF)
+    best, count = row.weights, 0
+    for index in range(row.size):
+        best[count] = row.values[index]
+        count += best[count] >= least
+    row.size = size  # The copies were only borrowed.
+
+    for root in range(count // 2 - 1, -1, -1):
+        _sift_down(best, root, count)
+    for end in range(count - 1, 0, -1):
+        best[0], best[end] = best[end], best[0]
+        _sift_down(best, 0, end)
+
+    listed = min(wanted, most)
+    if listed > row.capacity:
+        row.out_of_room, listed = 1, row.capacity
+    for index in range(count, listed):
+        best[index] = tie
+    return listed

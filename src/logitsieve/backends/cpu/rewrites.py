@@ -1,0 +1,135 @@
+"""The ops that change every logit. They write the tail to scratch memory."""
+
+import math
+
+import numpy as np
+
+from logitsieve.backends.cpu import blocks
+from logitsieve.backends.cpu.jit import advance, cells_at, kernel
+from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job
+from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
+from logitsieve.backends.cpu.row import (
+    INF,
+    Row,
+    affine,
+    block_of,
+    copy_to_head,
+    empty_block,
+    gap,
+    logit_of,
+    open_window,
+    rehome,
+    spill,
+    top_cell,
+    top_logit,
+)
+from logitsieve.backends.cpu.summary import keep_allowed, read_block
+from logitsieve.backends.outcome import Fault
+from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
+from logitsieve.stages.op import rule_code
+from logitsieve.stream import BLOCK
+
+ALLOW, GUIDANCE, ADAPTIVE_P = rule_code("allow"), rule_code("guidance"), rule_code("adaptive_p")
+NEGATIVE_NAN, NEGATIVE_INFINITE = int(Fault.NEGATIVE_NAN), int(Fault.NEGATIVE_INFINITE)
+UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
+
+# A guided logit outside these bounds would lose too much in float32, so it goes to the head.
+LOWEST_CELL, HIGHEST_CELL = -1e30, 64.0
+
+
+@kernel
+def spill_if_few(row: Row) -> None:
+    """The head keeps float64, so a few survivors are better rewritten there."""
+    count = 0
+    for block in range(row.blocks):
+        if count <= row.short and row.peaks[block] >= row.low:
+            count += blocks.extent(block_of(row, block), row.low, row.high)[0]
+    if count <= row.short:
+        spill(row)
+
+
+@kernel
+def measure_negative(row: Row, source: int) -> tuple[int, float, float]:
+    """A fault or 0, the top of the negative logits, and the log of their total weight."""
+    top, nans = -INF, 0
+    for block in range(row.blocks):
+        peak, nan = blocks.peak_and_nan(read_block(row, source, NATIVE, block, row.spare))
+        top, nans = max(top, peak), nans | nan
+    if nans or top == INF:
+        return NEGATIVE_NAN if nans else NEGATIVE_INFINITE, 0.0, 0.0
+    low, total = least_weighty(row, top, 1.0), 0.0
+    for block in range(row.blocks):
+        cells = read_block(row, source, NATIVE, block, row.spare)
+        total += blocks.mass(cells, low, top, top, LOG2_E)
+    return 0, top, math.log(total)
+
+
+@kernel
+def guide(row: Row, guidance: float, source: int) -> int:
+    fault, other_top, other_log_total = measure_negative(row, source)
+    if fault:
+        return fault
+    spill_if_few(row)
+    top, cell = top_logit(row), top_cell(row)
+    log_total = math.log(total_mass(row, top))
+    if cell > -INF:
+        shift, result = gap(logit_of(row, cell), top) - log_total, advance(row.spare, BLOCK)
+        for block in range(row.blocks):
+            if row.peaks[block] >= row.low:
+                blocks.write_guided(
+                    block_of(row, block), read_block(row, source, NATIVE, block, row.spare), result,
+                    row.low, row.high, cell, 1 / row.divisor, shift,
+                    other_top, -other_log_total, guidance,
+                )  # fmt: skip
+                _, least, most = blocks.extent(result, row.lowest, INF)
+                if least > LOWEST_CELL and most < HIGHEST_CELL:
+                    blocks.copy_within(result, rehome(row, block), -INF, INF)
+                    row.peaks[block] = most
+                    continue
+                copy_to_head(row, block, block + 1, row.low, row.high, INF, -INF)
+            empty_block(row, block)
+        open_window(row)
+    negative = cells_at(source, row.peaks)
+    for index in range(row.size):
+        value, other = gap(row.values[index], top) - log_total, np.float64(negative[row.ids[index]])
+        if other > -INF:
+            against = gap(other, other_top) - other_log_total
+            value = affine(value - against, guidance, 1.0, against, 1.0)
+        row.values[index] = value
+    return 0
+
+
+@kernel
+def adapt(row: Row, aim: float, is_last: bool) -> None:
+    spill_if_few(row)
+    if not is_last:  # In float32 the unlikely tokens would all tie, and a later cut would notice.
+        spill(row)
+    top = top_logit(row)
+    total = total_mass(row, top)
+    _, cell, rate, weight = tail_weights(row, top)
+    if cell > -INF:
+        for block in range(row.blocks):
+            if row.peaks[block] >= row.low:
+                cells, out = block_of(row, block), rehome(row, block)
+                blocks.write_bump(cells, out, row.low, row.high, cell, rate, weight / total, aim)
+                row.peaks[block] = blocks.peak_up_to(out, INF)
+            else:
+                empty_block(row, block)
+        open_window(row)
+    for index in range(row.size):
+        u = abs(row.weights[index] / total - aim) / WIDTH
+        row.values[index] = PEAK - SHARPNESS * u * u / (1 + u)
+
+
+@kernel
+def rewrite(row: Row, op: Instruction, job: Job, state: float) -> int:
+    """Returns a fault, or 0."""
+    if op.rule == ALLOW:
+        keep_allowed(row, op.bits, op.words)
+    elif op.rule == GUIDANCE:
+        return guide(row, op.a, job.negative)
+    elif op.rule == ADAPTIVE_P:
+        adapt(row, max(0.0, min(2 * op.a - state, 1.0)), op.index == job.program.length - 1)
+    else:
+        return UNKNOWN_RULE
+    return 0

@@ -1,0 +1,354 @@
+"""A row as the ops see it: a short exact list, and the rest of the logits left where they are.
+
+The **head** lists tokens with their current logits in float64. A token moves there when it is
+edited or lies near a cut's boundary, so every close decision is made as the reference makes it.
+
+The **tail** is every other survivor: the *cells* of the caller's row that lie in the window
+`[low, high]`. A cell's logit is the cell divided by the temperatures so far. So a temperature or
+a threshold changes one number and reads nothing. Each block of 128 cells has a *peak*, its largest
+cell up to `high`, by which most blocks are never opened. A block is copied to scratch memory
+before a cell in it is changed.
+"""
+
+import math
+
+import numpy as np
+
+from logitsieve.backends.cpu import blocks
+from logitsieve.backends.cpu.jit import (
+    Cells,
+    Doubles,
+    Int32s,
+    Int64s,
+    Singles,
+    Struct,
+    address_of,
+    advance,
+    caster_like,
+    cells_at,
+    kernel,
+    lowest_set_bit,
+)
+from logitsieve.stages.rowmath import EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
+from logitsieve.stream import BLOCK
+
+INF = math.inf
+MODERATE = 1e32
+"""Within this factor of 1, a divisor is safe in float32 arithmetic."""
+
+
+class Row(Struct):
+    vocabulary: int
+    single: int
+    """Whether cells are float32."""
+    lowest: float
+    """The lowest finite cell."""
+    out_of_room: int
+    """Set when a list outgrows `capacity`. The row is then run again with more."""
+
+    blocks: int
+    homes: Int64s
+    """The address of each block: in the caller's row, or in `scratch`."""
+    scratch: Cells
+    peaks: Cells
+    """Padded with -inf to whole blocks, so that it can be read like a row."""
+    reaches: Singles
+    """For the race: how much noise can add to a score in each block."""
+    spare: Cells
+    """Two blocks for passing use."""
+    nothing: Cells
+    """A block of -inf, the home of every block that has been emptied."""
+    low: float
+    high: float
+    divisor: float
+    """The product of `divisors`."""
+    divisions: int
+    divisors: Doubles
+
+    size: int
+    capacity: int
+    short: int
+    """This many survivors are best moved to the head altogether."""
+    ids: Int32s
+    values: Doubles
+    weights: Doubles
+    """Beside the head during a cut, and otherwise free for passing use."""
+
+    # An edit's hash table, from token id to amount.
+    slots: int
+    entries: int
+    keys: Int32s
+    amounts: Doubles
+
+
+row_at = caster_like(Row)
+
+
+@kernel
+def affine(x: float, times: float, over: float, plus: float, repeats: float) -> float:
+    """`rowmath.affine`, for one finite logit."""
+    result = x * times / over + plus * repeats
+    if abs(result) <= EDGE:
+        return result
+    small = x * SHRINK / over * (times * SHRINK) + plus * SHRINK * (repeats * SHRINK)
+    excess = math.log(abs(small) / (EDGE * SHRINK * SHRINK))
+    if excess > 0:
+        return math.copysign(EDGE + SQUEEZE * min(excess, MOST_EXCESS), small)
+    return small / SHRINK / SHRINK
+
+
+@kernel
+def gap(value: float, top: float) -> float:
+    """`rowmath.gaps`, for one finite logit."""
+    return max(value - top, -LARGEST)
+
+
+@kernel
+def above(value: float) -> float:
+    return np.nextafter(value, INF)
+
+
+@kernel
+def logit_of(row: Row, cell: float) -> float:
+    """Divides step by step as the reference does, so that head and tail agree on ties."""
+    for index in range(row.divisions):
+        cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
+    return cell
+
+
+@kernel
+def round_up(row: Row, cell: float) -> float:
+    """The least number at the cells' precision that is not below `cell`."""
+    if not row.single:
+        return cell
+    near = np.float32(cell)
+    return np.float64(near if near >= cell else np.nextafter(near, np.float32(INF)))
+
+
+@kernel
+def least_cell(row: Row, level: float) -> float:
+    """The least finite cell whose logit is at least `level`; inf if there is none."""
+    if row.divisions == 0 or abs(level) >= LARGEST:
+        return round_up(row, max(level, -LARGEST))
+    guess = max(-LARGEST, min(level * row.divisor, LARGEST))
+    margin = abs(guess) * 1e-15 + 1e-300
+    under, over = max(guess - margin, -LARGEST), min(guess + margin, LARGEST)
+    if logit_of(row, under) >= level:
+        under = -LARGEST
+        if logit_of(row, under) >= level:
+            return round_up(row, under)
+    if logit_of(row, over) < level:
+        over = LARGEST
+        if logit_of(row, over) < level:
+            return INF
+    middle = under / 2 + over / 2
+    while under < middle < over:
+        if logit_of(row, middle) >= level:
+            over = middle
+        else:
+            under = middle
+        middle = under / 2 + over / 2
+    return round_up(row, over)
+
+
+@kernel
+def window(row: Row, least: float, most: float) -> tuple[float, float]:
+    """The window that holds the tail's tokens with logits in `[least, most]`."""
+    if row.low > row.high:
+        return INF, -INF
+    return max(row.low, least_cell(row, least)), min(row.high, -least_cell(row, -most))
+
+
+@kernel
+def block_of(row: Row, block: int) -> Cells:
+    return cells_at(row.homes[block], row.peaks)
+
+
+@kernel
+def rehome(row: Row, block: int) -> Cells:
+    """Make scratch memory the block's home, and return it for the caller to fill."""
+    home: Cells = advance(row.scratch, block * BLOCK)
+    row.homes[block] = address_of(home)
+    return home
+
+
+@kernel
+def empty_block(row: Row, block: int) -> None:
+    row.homes[block], row.peaks[block] = address_of(row.nothing), -INF
+
+
+@kernel
+def find_peak(row: Row, block: int) -> None:
+    row.peaks[block] = blocks.peak_up_to(block_of(row, block), row.high)
+
+
+@kernel
+def keep_within(row: Row, block: int, low: float, high: float) -> None:
+    """Copy a block to scratch memory, without its cells outside this window."""
+    cells = block_of(row, block)
+    blocks.copy_within(cells, rehome(row, block), low, high)
+
+
+@kernel
+def top_cell(row: Row) -> float:
+    """The tail's largest cell, or -inf if the tail is empty."""
+    best = -INF
+    if row.low <= row.high:
+        for start in range(0, row.blocks, BLOCK):
+            best = max(best, blocks.peak_up_to(advance(row.peaks, start), INF))
+    return best if best >= row.low else -INF
+
+
+@kernel
+def top_logit(row: Row) -> float:
+    cell = top_cell(row)
+    best = logit_of(row, cell) if cell > -INF else -INF
+    values = row.values
+    for index in range(row.size):
+        best = max(best, values[index])
+    return best
+
+
+@kernel
+def best_token(row: Row) -> tuple[int, float]:
+    """The top token, the lowest id among equals, and its logit."""
+    token, best, cell = -1, -INF, top_cell(row)
+    if cell > -INF:
+        best = logit_of(row, cell)
+        cell = window(row, best, INF)[0]  # Division can make unequal float64 cells equal.
+        block = 0
+        while row.peaks[block] < cell:
+            block += 1
+        first, second = blocks.members(block_of(row, block), cell, row.high)
+        token = block * BLOCK + pop_member(first, second)[0]
+    for index in range(row.size):
+        value = row.values[index]
+        if value > best or (value == best and row.ids[index] < token):
+            token, best = row.ids[index], value
+    return token, best
+
+
+@kernel
+def pop_member(first: int, second: int) -> tuple[int, int, int]:
+    """The lowest place in the result of `blocks.members`, and that result without it."""
+    if first:
+        return lowest_set_bit(first), first & (first - 1), second
+    return 64 + lowest_set_bit(second), first, second & (second - 1)
+
+
+@kernel
+def logit_of_token(row: Row, token: int) -> float:
+    cell = np.float64(block_of(row, token // BLOCK)[token % BLOCK])
+    if row.low <= cell <= row.high:
+        return logit_of(row, cell)
+    for index in range(row.size):
+        if row.ids[index] == token:
+            return row.values[index]
+    return -INF
+
+
+@kernel
+def push(row: Row, token: int, value: float) -> None:
+    if row.size < row.capacity:
+        row.ids[row.size], row.values[row.size] = token, value
+        row.size += 1
+    else:
+        row.out_of_room = 1
+
+
+@kernel
+def drop_removed(row: Row) -> None:
+    """Close the head's gaps after an op has set some values to -inf."""
+    ids, values, kept = row.ids, row.values, 0
+    for index in range(row.size):
+        ids[kept], values[kept] = ids[index], values[index]
+        kept += values[kept] > -INF
+    row.size = kept
+
+
+@kernel
+def take(row: Row, token: int) -> None:
+    """Move a token to the head, if it is in the tail."""
+    block, place = token // BLOCK, token % BLOCK
+    cell = np.float64(block_of(row, block)[place])
+    if row.low <= cell <= row.high:
+        if row.homes[block] != address_of(advance(row.scratch, block * BLOCK)):
+            keep_within(row, block, -INF, INF)
+        block_of(row, block)[place] = -INF
+        push(row, token, logit_of(row, cell))
+        if cell == row.peaks[block]:
+            find_peak(row, block)
+
+
+@kernel
+def copy_to_head(
+    row: Row, start: int, stop: int, low: float, high: float, hole_low: float, hole_high: float
+) -> None:
+    """List these blocks' cells that are in the window but not in the hole.
+
+    The caller must then take them out of the tail.
+    """
+    for block in range(start, stop):
+        if row.peaks[block] >= low:
+            cells = block_of(row, block)
+            first, second = blocks.members(cells, low, high)
+            if hole_low <= hole_high:
+                skip_first, skip_second = blocks.members(cells, hole_low, hole_high)
+                first, second = first & ~skip_first, second & ~skip_second
+            while first | second:
+                place, first, second = pop_member(first, second)
+                push(row, block * BLOCK + place, logit_of(row, np.float64(cells[place])))
+
+
+@kernel
+def close_tail(row: Row) -> None:
+    row.low, row.high = INF, -INF
+
+
+@kernel
+def spill(row: Row) -> None:
+    """Move the whole tail to the head."""
+    copy_to_head(row, 0, row.blocks, row.low, row.high, INF, -INF)
+    close_tail(row)
+
+
+@kernel
+def open_window(row: Row) -> None:
+    """Declare that every finite cell is a survivor's logit as it stands."""
+    row.low, row.high, row.divisor, row.divisions = row.lowest, -row.lowest, 1.0, 0
+
+
+@kernel
+def narrow_tail(row: Row, low: float, high: float) -> None:
+    """Shrink the tail to a window from `window`."""
+    if low > high:
+        close_tail(row)
+        return
+    lowered = high < row.high
+    row.low, row.high = low, high
+    for block in range(row.blocks if lowered else 0):
+        if row.peaks[block] > high:
+            find_peak(row, block)
+
+
+@kernel
+def keep_between(row: Row, least: float, most: float) -> None:
+    """Remove every token whose logit is outside `[least, most]`."""
+    low, high = window(row, least, most)
+    narrow_tail(row, low, high)
+    for index in range(row.size):
+        if not least <= row.values[index] <= most:
+            row.values[index] = -INF
+    drop_removed(row)
+
+
+@kernel
+def divide(row: Row, temperature: float) -> None:
+    if not 1 / MODERATE <= row.divisor * temperature <= MODERATE:
+        spill(row)
+    if row.low <= row.high:
+        row.divisors[row.divisions] = temperature
+        row.divisions += 1
+        row.divisor *= temperature
+    for index in range(row.size):
+        row.values[index] = affine(row.values[index], 1.0, temperature, 0.0, 0.0)

@@ -1,0 +1,68 @@
+"""Reading a row's history, and the runs of ids that an op lists."""
+
+from logitsieve.backends.cpu.jit import kernel
+from logitsieve.backends.cpu.layout import Instruction, Job
+
+
+@kernel
+def token_back(job: Job, back: int) -> int:
+    """The history's token that has `back` tokens after it."""
+    if back < job.generated_length:
+        return job.generated[job.generated_length - 1 - back]
+    return job.prompt[job.prompt_length + job.generated_length - 1 - back]
+
+
+@kernel
+def seen_length(op: Instruction, job: Job) -> int:
+    """How many of the latest tokens the op sees."""
+    length = job.generated_length + (job.prompt_length if op.sees_prompt else 0)
+    return length if op.window < 0 else min(length, op.window)
+
+
+@kernel
+def history_matches(op: Instruction, job: Job, sequence: int, length: int, back: int) -> bool:
+    """Whether the sequence's first `length` ids are in the history, the first at `back`."""
+    start = op.starts[sequence]
+    for offset in range(length):
+        if token_back(job, back - offset) != op.ids[start + offset]:
+            return False
+    return True
+
+
+@kernel
+def first_starting_with(op: Instruction, token: int) -> int:
+    """The first sequence whose first id is not below `token`. They are sorted."""
+    low, high = 0, op.sequences
+    while low < high:
+        middle = (low + high) // 2
+        if op.ids[op.starts[middle]] < token:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@kernel
+def is_listed_alone(op: Instruction, token: int) -> bool:
+    """Whether the token is a whole sequence."""
+    sequence = first_starting_with(op, token)
+    if sequence == op.sequences:
+        return False
+    start = op.starts[sequence]
+    return op.ids[start] == token and op.starts[sequence + 1] == start + 1
+
+
+@kernel
+def tokens_since_breaker(op: Instruction, job: Job, seen: int) -> int:
+    """How many tokens follow the listed sequence that starts latest, at most `op.longest`."""
+    for back in range(min(seen, op.longest + op.longest_sequence) if op.sequences else 0):
+        token, longest = token_back(job, back), 0
+        for sequence in range(first_starting_with(op, token), op.sequences):
+            length = op.starts[sequence + 1] - op.starts[sequence]
+            if op.ids[op.starts[sequence]] != token:
+                break
+            if length <= back + 1 and history_matches(op, job, sequence, length, back):
+                longest = max(longest, length)
+        if longest:
+            return min(back + 1 - longest, op.longest)
+    return min(seen, op.longest)

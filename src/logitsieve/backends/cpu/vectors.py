@@ -1,0 +1,187 @@
+"""Explicit SIMD for Numba, whose auto-vectoriser does not handle float maxima or `exp`.
+
+`Vector` lets arithmetic be written as Python while it emits LLVM instructions, and `on_block`
+turns such a function into one that kernels can call. LLVM fits the vectors to the processor.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from logitsieve.stream import BLOCK
+
+LANES = 16
+SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
+INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+# Coefficients of 2**x on [-0.5, 0.5]. Both start at exactly 1, so equal logits weigh exactly 1.
+_EXP2_SINGLE = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
+_EXP2_DOUBLE = tuple(math.log(2) ** n / math.factorial(n) for n in range(14))
+
+
+def _binary(instruction: str, *leading: str) -> Callable[["Vector", Any], "Vector"]:
+    def method(self: "Vector", other: Any) -> "Vector":
+        return self.emit(instruction, *leading, self.value, self.like(other).value)
+
+    return method
+
+
+class Vector:
+    """`LANES` numbers in a kernel that is being built."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value, self.element = builder, value, value.type.element
+
+    @classmethod
+    def filled(cls, builder: Any, scalar: Any) -> "Vector":
+        empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+        first = builder.insert_element(empty, scalar, INT32(0))
+        return cls(builder, builder.shuffle_vector(first, empty, ir.VectorType(INT32, LANES)(0)))
+
+    def emit(self, instruction: str, *operands: Any) -> "Vector":
+        return Vector(self.builder, getattr(self.builder, instruction)(*operands))
+
+    def like(self, other: Any) -> "Vector":
+        """A constant or another vector, as this vector's type."""
+        if isinstance(other, Vector):
+            return other.to(self.element)
+        return Vector.filled(self.builder, self.element(other))
+
+    def convert(self, instruction: str, element: Any) -> "Vector":
+        return self.emit(instruction, self.value, ir.VectorType(element, LANES))
+
+    def to(self, element: Any) -> "Vector":
+        """Change a float's precision."""
+        if element == self.element:
+            return self
+        return self.convert("fpext" if element == DOUBLE else "fptrunc", element)
+
+    __add__, __sub__ = _binary("fadd"), _binary("fsub")
+    __mul__, __truediv__ = _binary("fmul"), _binary("fdiv")
+    __gt__, __ge__ = _binary("fcmp_ordered", ">"), _binary("fcmp_ordered", ">=")
+    __lt__, __le__ = _binary("fcmp_ordered", "<"), _binary("fcmp_ordered", "<=")
+    __and__, __or__, __lshift__ = _binary("and_"), _binary("or_"), _binary("shl")
+    integer_add, integer_equals = _binary("add"), _binary("icmp_unsigned", "==")
+    either_is_nan = _binary("fcmp_unordered", "uno")
+
+    def where(self, condition: "Vector", otherwise: Any) -> "Vector":
+        return self.emit("select", condition.value, self.value, self.like(otherwise).value)
+
+    def within(self, low: "Vector", high: "Vector") -> "Vector":
+        return (self >= low) & (self <= high)
+
+    def max(self, other: Any) -> "Vector":
+        return self.where(self > other, other)
+
+    def min(self, other: Any) -> "Vector":
+        return self.where(self < other, other)
+
+    def times_plus(self, factor: Any, term: Any) -> "Vector":
+        operands = (self.value, self.like(factor).value, self.like(term).value)
+        return Vector(self.builder, self._call("fmuladd", self.value.type, *operands))
+
+    def exp2(self) -> "Vector":
+        """2**x for x in [-120, 0], to about 2e-7 in float32. Other lanes get garbage."""
+        single = self.element == SINGLE
+        fraction_bits, integer = (23, INT32) if single else (52, INT64)
+        # Adding this rounds x to a whole number, which is left in the low bits.
+        rounder = 1.5 * 2.0**fraction_bits
+        rounded = self + rounder
+        part = self - (rounded - rounder)
+        *terms, last = _EXP2_SINGLE if single else _EXP2_DOUBLE
+        power = self.like(last)
+        for term in reversed(terms):
+            power = power.times_plus(part, term)
+        exponent = rounded.convert("bitcast", integer) << fraction_bits
+        bits = power.convert("bitcast", integer).integer_add(exponent)
+        return bits.convert("bitcast", self.element)
+
+    def _call(self, name: str, result: Any, *operands: Any, flags: tuple[str, ...] = ()) -> Any:
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
+        name = f"llvm.{name}.v{LANES}{self.element.intrinsic_name}"
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, operands, fastmath=flags)
+
+    def reduce(self, name: str) -> Any:
+        """Join the lanes with "fadd", "fmax" or "fmin" into one float64."""
+        start = [self.element(-0.0)] if name == "fadd" else []
+        flags = ("reassoc",) if name == "fadd" else ("nnan",)
+        joined = self._call(f"vector.reduce.{name}", self.element, *start, self.value, flags=flags)
+        return joined if self.element == DOUBLE else self.builder.fpext(joined, DOUBLE)
+
+    def bits(self) -> Any:
+        """A condition as an int64 with a bit for each lane."""
+        return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(LANES)), INT64)
+
+
+class Block:
+    """A pointer to `BLOCK` numbers in a kernel that is being built."""
+
+    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+        self.builder, self.element, self._pointer = builder, element, pointer
+        self._first = builder.bitcast(pointer, ir.VectorType(element, LANES).as_pointer())
+
+    def _places(self) -> Iterator[Any]:
+        return (self.builder.gep(self._first, [INT32(i)]) for i in range(BLOCK // LANES))
+
+    def __iter__(self) -> Iterator[Vector]:
+        return (Vector(self.builder, self.builder.load(at, align=1)) for at in self._places())
+
+    def scalar(self, index: int) -> Any:
+        return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)
+
+    def store(self, vectors: Iterable[Vector]) -> None:
+        for vector, place in zip(vectors, self._places(), strict=True):
+            self.builder.store(vector.to(self.element).value, place, align=1)
+
+
+def total(vectors: Iterable[Vector]) -> Any:
+    return functools.reduce(Vector.__add__, vectors).reduce("fadd")
+
+
+def largest(vectors: Iterable[Vector]) -> Any:
+    return functools.reduce(Vector.max, vectors).reduce("fmax")
+
+
+def smallest(vectors: Iterable[Vector]) -> Any:
+    return functools.reduce(Vector.min, vectors).reduce("fmin")
+
+
+def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function of `Block`s and `Vector`s callable from kernels, with these result types.
+
+    A pointer argument arrives as a `Block`, and a number as a float64 `Vector` filled with it.
+    """
+    returned = types.void if not results else types.Tuple(results) if results[1:] else results[0]
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            operands = [
+                Block(builder, value, context.get_value_type(kind.dtype))
+                if isinstance(kind, types.CPointer)
+                else Vector.filled(builder, value)
+                for kind, value in zip(signature.args, args, strict=True)
+            ]
+            values = function(*operands)
+            if not results:
+                return context.get_dummy_value()
+            return context.make_tuple(builder, returned, values) if results[1:] else values
+
+        def typer(_: Any, *given: Any) -> Any:
+            kinds = [kind if isinstance(kind, types.CPointer) else types.float64 for kind in given]
+            return returned(*kinds), build
+
+        parameters = inspect.signature(function).parameters.values()
+        context = inspect.Parameter("_", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        typer.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
+        typer.__name__ = function.__name__
+        return cast(Callable[..., Any], intrinsic(typer))
+
+    return decorate

@@ -1,0 +1,85 @@
+"""A thread's scratch memory, laid out as a `Row` and the arrays that it points to."""
+
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+from logitsieve.backends.cpu.entry import entry_for
+from logitsieve.backends.cpu.row import Row
+from logitsieve.limits import MAX_STAGES
+from logitsieve.stream import BLOCK
+
+_CACHE_LINE = 64
+_LEAST_CAPACITY = 2048
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def usual_capacity(vocabulary: int) -> int:
+    """The head takes 44 bytes a token, so this keeps it under one float32 row."""
+    return max(_LEAST_CAPACITY, 1 << max((vocabulary // 12).bit_length() - 1, 0))
+
+
+class Workspace:
+    def __init__(self, vocabulary: int, precision: np.dtype[Any], capacity: int) -> None:
+        self.vocabulary, self.precision, self.capacity = vocabulary, precision, capacity
+        self.run = entry_for(precision)
+        blocks, cell = -(-vocabulary // BLOCK), precision.itemsize
+        sizes = {
+            "nothing": BLOCK * cell,
+            "spare": 2 * BLOCK * cell,
+            "divisors": MAX_STAGES * 8,
+            "homes": blocks * 8,
+            "peaks": _round_up(blocks, BLOCK) * cell,
+            "reaches": blocks * 4,
+            "ids": capacity * 4,
+            "values": capacity * 8,
+            "weights": capacity * 8,
+            "keys": 2 * capacity * 4,
+            "amounts": 2 * capacity * 8,
+            "scratch": blocks * BLOCK * cell,
+        }
+        room = Row.size_in_bytes() + sum(sizes.values()) + _CACHE_LINE * len(sizes)
+        self.memory = np.empty(_round_up(room, cell) // cell, precision)
+
+        fields = {
+            "vocabulary": vocabulary,
+            "blocks": blocks,
+            "single": cell == 4,
+            "lowest": float(np.finfo(precision).min),
+            "capacity": capacity,
+            # This follows the vocabulary and not the capacity, which differs between threads.
+            "short": usual_capacity(vocabulary) // 2,
+        }
+        base = self.memory.ctypes.data
+        end = base + Row.size_in_bytes()
+        for name, size in sizes.items():
+            fields[name] = start = _round_up(end, _CACHE_LINE)
+            end = start + size
+        struct.pack_into(Row.format(), self.memory, 0, *(fields.get(n, 0) for n in Row.names()))
+        nothing = int(fields["nothing"] - base) // cell
+        self.memory[nothing : nothing + BLOCK] = -np.inf
+
+
+class _Local(threading.local):
+    workspace: Workspace | None = None
+
+
+_local = _Local()
+
+
+def workspace_for(vocabulary: int, precision: np.dtype[Any]) -> Workspace:
+    workspace = _local.workspace
+    if workspace is None or workspace.vocabulary != vocabulary or workspace.precision != precision:
+        workspace = _local.workspace = Workspace(vocabulary, precision, usual_capacity(vocabulary))
+    return workspace
+
+
+def enlarge(workspace: Workspace) -> Workspace:
+    """For a job that lists very many tokens. It is kept, since the next step will list as many."""
+    _local.workspace = Workspace(workspace.vocabulary, workspace.precision, 2 * workspace.capacity)
+    return _local.workspace

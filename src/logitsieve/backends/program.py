@@ -1,0 +1,122 @@
+"""Lowering: a chain becomes a short program that any fast backend can run."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from logitsieve.chain import Chain, Stage
+from logitsieve.stages.base import Builtin, Feedback, is_builtin
+from logitsieve.stages.edit import Guidance
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.rank import XTC
+from logitsieve.syntax import parse
+
+ChainLike = Stage | Chain | str
+
+# Longer chains are not kept in the caches, which would otherwise hold on to gigabytes.
+_CACHED_TEXT, _CACHED_IDS = 4096, 4096
+
+
+class Instruction(NamedTuple):
+    """An op, and its place in the chain."""
+
+    op: Op
+    stage: int
+    coin: int
+    """Which of the chain's coins decides whether it runs, or -1."""
+    slot: int
+    """Where its state is, or -1."""
+
+
+class Plan:
+    """All that is known about a chain before any logits are seen."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.feedback = tuple(stage for stage in chain if isinstance(stage, Feedback))
+        self.start_state = tuple(stage.start for stage in self.feedback)
+        self.chances = tuple(stage.probability for stage in chain if isinstance(stage, XTC))
+        self.is_mixture = any(0 < chance < 1 for chance in self.chances)
+        self.needs_negative = any(isinstance(stage, Guidance) for stage in chain)
+        self.custom = next((stage for stage in chain if not is_builtin(stage)), None)
+        """The first stage that only the reference can run."""
+
+        self.program = _lower(chain)
+        self.reads_history = any(_reads_history(op) for op, *_ in self.program)
+        self.largest_id, self.largest_id_stage = max(
+            ((max(ids), stage) for op, stage, *_ in self.program for ids in op.sequences),
+            default=(-1, 0),
+        )
+        self.tested, self.final_temperature = _find_testable_top_p(self.program)
+        self.encoded: dict[str, Any] = {}
+        """Each backend's own layout of the program."""
+
+
+def _lower(chain: Chain) -> tuple[Instruction, ...]:
+    program, coins, slots = [], 0, 0
+    for index, stage in enumerate(chain):
+        tosses, has_state = isinstance(stage, XTC), isinstance(stage, Feedback)
+        for op in stage.lower() if isinstance(stage, Builtin) else ():
+            if op.chance > 0:
+                coin = coins if op.chance < 1 else -1
+                program.append(Instruction(op, index, coin, slots if has_state else -1))
+        coins, slots = coins + tosses, slots + has_state
+    return tuple(program)
+
+
+def _reads_history(op: Op) -> bool:
+    if op.rule == "bias":
+        return op.count >= 0 or any(len(ids) > 1 for ids in op.sequences)
+    return op.kind == Kind.EDIT
+
+
+def _find_testable_top_p(program: tuple[Instruction, ...]) -> tuple[int, float]:
+    """Find a top-p that only fixed temperatures follow: its place, or -1, and their product.
+
+    To get a token from such a chain there is no need to find the boundary. Race without the cut,
+    and check that the winner is inside. If it is not, neither is anything ranked after it.
+    """
+    temperatures: list[float] = []
+    for index in reversed(range(len(program))):
+        op = program[index].op
+        if op.rule == "top_p" and op.min_keep == 1 and not op.keep_ties:
+            # Moderate factors cannot overflow on the way, so their product can stand for them.
+            moderate = sum(abs(math.log10(t)) for t in temperatures) < 30
+            return (index, math.prod(temperatures, start=1.0)) if moderate else (-1, 1.0)
+        if op.rule != "temperature":
+            break
+        temperatures.append(op.a)
+    return -1, 1.0
+
+
+def plan_for(chain: Any) -> Plan:
+    """The plan of a stage, a chain or chain text."""
+    plan: Plan | None = getattr(chain, "_plan", None)
+    if type(plan) is Plan:
+        return plan
+    if isinstance(chain, str):
+        return _plan_for_text(chain) if len(chain) <= _CACHED_TEXT else Plan(parse(chain))
+    if not isinstance(chain, Stage | Chain):
+        raise TypeError(
+            "chain must be a stage such as TopK(40), a chain, its text, or a list with one for "
+            f"each row, not {chain!r}"
+        )
+    whole = Chain([chain])
+    if not all(map(is_builtin, whole)):
+        return Plan(whole)  # A user's stage may be mutable, so nothing about it is remembered.
+    plan = _shared_plan(whole) if _named_ids(whole) <= _CACHED_IDS else Plan(whole)
+    object.__setattr__(chain, "_plan", plan)
+    return plan
+
+
+def _named_ids(chain: Chain) -> int:
+    values = (value for stage in chain for value in vars(stage).values())
+    return sum(len(value) for value in values if hasattr(value, "__len__"))
+
+
+_shared_plan = functools.lru_cache(maxsize=256)(Plan)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_for_text(text: str) -> Plan:
+    return plan_for(parse(text))

@@ -1,0 +1,135 @@
+"""What a stage is, and how stages join into a chain."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsieve.limits import MAX_COINS, MAX_STAGES
+
+Floats = NDArray[np.float64]
+Ids = NDArray[np.int64]
+
+NO_IDS: Ids = np.empty(0, np.int64)
+NO_IDS.flags.writeable = False
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What a stage may know besides the logits. The arrays are read-only."""
+
+    prompt: Ids = field(default_factory=lambda: NO_IDS)
+    generated: Ids = field(default_factory=lambda: NO_IDS)
+    negative: Floats | None = None
+    """The second row of logits, if the caller gave one."""
+    state: float | None = None
+    """A feedback stage's own state; None at the start."""
+
+
+class Stage(ABC):
+    """One step of a chain. Subclass it and define `apply` to make your own.
+
+    >>> @dataclass(frozen=True)
+    ... class Within(Stage):
+    ...     gap: float
+    ...     def apply(self, logits, context):
+    ...         return np.where(logits >= logits.max() - self.gap, logits, -np.inf)
+    >>> print(Within(2.0) | Within(1.0))
+    Within(2.0) | Within(1.0)
+    """
+
+    _tosses_coin: ClassVar[bool] = False
+
+    @abstractmethod
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        """Take one read-only float64 row and return a row with -inf where tokens are removed."""
+
+    def __or__(self, other: Stage | Chain) -> Chain:
+        return Chain([self]).__or__(other)
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __str__(self) -> str:
+        """The call that makes this stage, with defaults left out."""
+        arguments = []
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, parameter.default)
+            required = parameter.default is parameter.empty
+            if value is parameter.default or (not required and value == parameter.default):
+                continue
+            positional = required and parameter.kind is not parameter.KEYWORD_ONLY
+            text = repr(list(value) if isinstance(value, tuple) else value)
+            arguments.append(text if positional else f"{name}={text}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Chain:
+    """Stages that apply from left to right. Build one with `|`, `parse` or `Chain(stages)`.
+
+    A chain of one stage equals that stage. The empty chain leaves the model's distribution alone.
+    """
+
+    __slots__ = ("_plan", "_stages")
+    _plan: Any  # Backends keep their lowered form here, so that a call need not hash the chain.
+
+    def __init__(self, stages: Iterable[Stage | Chain] = ()) -> None:
+        flat: list[Stage] = []
+        for item in stages:
+            if not isinstance(item, Stage | Chain):
+                raise TypeError(f"a chain is made of stages such as TopK(40), not {item!r}")
+            flat.extend(item if isinstance(item, Chain) else [item])
+            if len(flat) > MAX_STAGES:
+                raise ValueError(f"a chain holds at most {MAX_STAGES} stages")
+        if sum(stage._tosses_coin for stage in flat) > MAX_COINS:
+            raise ValueError(f"a chain holds at most {MAX_COINS} XTC stages")
+        self._stages = tuple(flat)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self._stages
+
+    def __or__(self, other: Stage | Chain) -> Chain:
+        return Chain([self, other]) if isinstance(other, Stage | Chain) else NotImplemented
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    @overload
+    def __getitem__(self, index: int) -> Stage: ...
+    @overload
+    def __getitem__(self, index: slice) -> Chain: ...
+    def __getitem__(self, index: int | slice) -> Stage | Chain:
+        return Chain(self._stages[index]) if isinstance(index, slice) else self._stages[index]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Stage):
+            return self._stages == (other,)
+        return self._stages == other._stages if isinstance(other, Chain) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._stages[0] if len(self._stages) == 1 else self._stages)
+
+    def __reduce__(self) -> tuple[type[Chain], tuple[tuple[Stage, ...]]]:
+        return Chain, (self._stages,)
+
+    def __str__(self) -> str:
+        return " | ".join(map(str, self._stages))
+
+    def __repr__(self) -> str:
+        return str(self) or "Chain()"

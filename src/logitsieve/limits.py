@@ -1,0 +1,7 @@
+"""Sizes past which input is refused at once."""
+
+MAX_VOCABULARY = 2**24
+MAX_STAGES = 256
+MAX_CHAIN_BYTES = 2**20
+# `probs` mixes every combination of coin tosses, so its cost doubles with each one.
+MAX_COINS = 4

@@ -1,0 +1,123 @@
+"""What the built-in stages share: checked parameters, a registry and the shape of a cut."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsieve.chain import Context, Floats, Stage
+from logitsieve.stages.op import Op
+from logitsieve.stages.parameters import Domain, Phrase, ids_of
+
+Selection = NDArray[np.intp] | NDArray[np.bool_]
+
+
+class Vocabulary(Protocol):
+    """How a stage turns the text that it names into ids."""
+
+    def spellings(self, word: str) -> list[Phrase]: ...
+    def breakers(self, text: str) -> list[Phrase]: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Builtin(Stage):
+    """A stage that fast backends can run."""
+
+    def __post_init__(self) -> None:
+        for name, domain in self.domains().items():
+            value = domain.check(f"{type(self).__name__}: {name}", getattr(self, name))
+            object.__setattr__(self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Backends cache their lowered form on the stage; it holds addresses and must not travel.
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
+
+    @classmethod
+    def domains(cls) -> dict[str, Domain]:
+        """Each parameter's declaration."""
+        notes = {field.name: getattr(field.type, "__metadata__", ()) for field in fields(cls)}
+        return {name: n[0] for name, n in notes.items() if n and isinstance(n[0], Domain)}
+
+    @abstractmethod
+    def lower(self) -> list[Op]:
+        """The ops that do what `apply` does; none if the stage can have no effect."""
+
+    def note(self, logits: Floats, context: Context) -> str:
+        """What `explain` should say of a choice that the stage made on this row."""
+        return ""
+
+    def resolved(self, vocabulary: Vocabulary) -> Self:
+        """This stage with ids in place of any text that it names."""
+        return self
+
+    def _with_ids(self, name: str, lookup: Any) -> Self:
+        items = getattr(self, name)
+        found = [p for item in items for p in (lookup(item) if isinstance(item, str) else [item])]
+        return replace(self, **{name: found})
+
+    def _sequences(self, phrases: Iterable[Phrase | str]) -> tuple[tuple[int, ...], ...]:
+        sequences = []
+        for phrase in phrases:
+            if isinstance(phrase, str):
+                raise ValueError(
+                    f"{type(self).__name__} names the text {phrase!r}, which needs token ids: "
+                    "use logitsieve.resolve_text(chain, tokenizer)"
+                )
+            sequences.append(ids_of(phrase))
+        return tuple(sequences)
+
+
+class Cut(Builtin):
+    """A stage that removes tokens and leaves the other logits as they are."""
+
+    @abstractmethod
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        """Choose among the surviving logits `x`, which are finite and in order of id."""
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        return keep_only(logits, self.keeps(logits[logits > -np.inf], context))
+
+
+def keep_only(logits: Floats, chosen: Selection) -> Floats:
+    """Remove all but the `chosen` of the survivors."""
+    kept = np.flatnonzero(logits > -np.inf)[chosen]
+    result = np.full_like(logits, -np.inf)
+    result[kept] = logits[kept]
+    return result
+
+
+class Feedback(Builtin):
+    """A stage with one number of state, which moves once for each accepted token."""
+
+    learns_from_output: ClassVar[bool]
+    """Whether `advance` wants the token's probability after this stage, or before it."""
+
+    @property
+    @abstractmethod
+    def start(self) -> float: ...
+
+    @abstractmethod
+    def advance(self, state: float, logprob: float) -> float:
+        """The state after a token with this log-probability is accepted."""
+
+    def current(self, context: Context) -> float:
+        return self.start if context.state is None else context.state
+
+
+STAGES: dict[str, type[Builtin]] = {}
+_S = TypeVar("_S", bound=Builtin)
+
+
+@dataclass_transform(frozen_default=True)
+def builtin(cls: type[_S]) -> type[_S]:
+    """Make a stage a frozen dataclass, known to the parser, the listing and the shared tests."""
+    STAGES[cls.__name__] = dataclass(frozen=True, repr=False)(cls)
+    return cls
+
+
+def is_builtin(stage: Stage) -> bool:
+    """False for a user's subclass of a built-in stage too, whose `apply` may differ."""
+    return STAGES.get(type(stage).__name__) is type(stage)

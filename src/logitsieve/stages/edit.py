@@ -1,0 +1,124 @@
+"""Stages that change logits as the caller says."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Self
+
+import numpy as np
+
+from logitsieve.chain import Context, Floats
+from logitsieve.stages.base import Builtin, Vocabulary, builtin
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.parameters import Biases, Count, Number, Phrase, Phrases, Tokens
+from logitsieve.stages.rowmath import LARGEST, affine, log_softmax
+
+__all__ = ["Allow", "Ban", "Guidance", "LogitBias"]
+
+NO_NEGATIVE = "Guidance needs a second set of logits: pass negative="
+
+
+def _add_biases(
+    logits: Floats, context: Context, biases: Iterable[tuple[tuple[int, ...], float]]
+) -> Floats:
+    history = np.concatenate([context.prompt, context.generated])
+    total = np.zeros_like(logits)
+    for (*before, token), amount in biases:
+        if not before or history[-len(before) :].tolist() == before:
+            total[token] = min(float(total[token]) + amount, LARGEST)
+    return np.where(total != 0, affine(logits, plus=total), logits)
+
+
+@builtin
+class LogitBias(Builtin):
+    """Add a value to some tokens' logits; `-inf` bans.
+
+    A key that is a tuple of ids biases its last id when the history ends with the others, like
+    transformers' `sequence_bias`. Biases that meet on one token add up.
+
+    >>> ls.probs([1.0, 0.0, 0.0], LogitBias({1: 1.0, (0, 2): -np.inf}), prompt=[0])
+    array([0.5, 0.5, 0. ])
+    """
+
+    bias: Annotated[Mapping[Phrase, float], Biases()]
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        biases = zip(self._sequences(self.bias), self.bias.values(), strict=True)
+        return _add_biases(logits, context, biases)
+
+    def lower(self) -> list[Op]:
+        sequences, values = self._sequences(self.bias), tuple(self.bias.values())
+        return [Op(Kind.EDIT, "bias", count=-1, sequences=sequences, values=values)]
+
+
+@builtin
+class Ban(Builtin):
+    """Remove the tokens `ids`; with `until`, only while fewer than that many are generated.
+
+    A tuple of ids bans its last id after the others, like transformers' `bad_words_ids`.
+    Text is turned into such tuples by `resolve_text`.
+
+    >>> ls.probs([0.0, 0.0, 5.0], Ban([2], until=3), generated=[0, 1])
+    array([0.5, 0.5, 0. ])
+    """
+
+    ids: Phrases
+    until: Annotated[int | None, Count(0, optional=True)] = None
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        if self.until is not None and len(context.generated) >= self.until:
+            return logits
+        return _add_biases(logits, context, ((ids, -np.inf) for ids in self._sequences(self.ids)))
+
+    def resolved(self, vocabulary: Vocabulary) -> Self:
+        return self._with_ids("ids", vocabulary.spellings)
+
+    def lower(self) -> list[Op]:
+        sequences = self._sequences(self.ids)
+        until, values = -1 if self.until is None else self.until, (-np.inf,) * len(sequences)
+        return [Op(Kind.EDIT, "bias", count=until, sequences=sequences, values=values)]
+
+
+@builtin
+class Allow(Builtin):
+    """Remove every token but `ids`. For a set that changes at each step, pass `mask=` instead.
+
+    >>> ls.probs([0.0, 0.0, 5.0], Allow([0, 1]))
+    array([0.5, 0.5, 0. ])
+    """
+
+    ids: Annotated[Iterable[int], Tokens(nonempty=True)]
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        allowed = np.zeros(len(logits), bool)
+        allowed[list(self.ids)] = True
+        return np.where(allowed, logits, -np.inf)
+
+    def lower(self) -> list[Op]:
+        return [Op(Kind.REWRITE, "allow", sequences=self._sequences(self.ids))]
+
+
+@builtin
+class Guidance(Builtin):
+    """Push the logits away from those of a negative prompt, which are passed as `negative=`.
+
+    With l and g the log-probabilities of the two rows, a logit becomes `g + scale * (l - g)`.
+    A token masked in `negative` alone gets l. From Sanchez et al., "Stay on topic with
+    Classifier-Free Guidance", arXiv 2306.17806.
+
+    >>> ls.probs([1.0, 1.0], Guidance(2.0), negative=[1.0, 0.0]).round(3)
+    array([0.269, 0.731])
+    """
+
+    scale: Annotated[float, Number(usual=1.5)]
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        if context.negative is None:
+            raise ValueError(NO_NEGATIVE)
+        result = log_softmax(logits)
+        guided = (logits > -np.inf) & (context.negative > -np.inf)
+        if guided.any():
+            against = log_softmax(context.negative)[guided]
+            result[guided] = affine(result[guided] - against, times=self.scale, plus=against)
+        return result
+
+    def lower(self) -> list[Op]:
+        return [Op(Kind.REWRITE, "guidance", self.scale)]

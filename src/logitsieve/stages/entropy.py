@@ -1,0 +1,109 @@
+"""Cuts that go by the entropy of the survivors."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+import numpy as np
+
+from logitsieve.chain import Context, Floats
+from logitsieve.stages.base import Cut, Selection, builtin
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.parameters import Count, Flag, MinKeep, Number, Ties
+from logitsieve.stages.rowmath import entropy, gaps, log_softmax, ranking, shortest_prefix, softmax
+from logitsieve.stages.threshold import Threshold, log_or_minus_inf
+
+__all__ = ["Eta", "TopH", "Typical"]
+
+
+@builtin
+class Typical(Cut):
+    """Keep the tokens whose surprise is nearest the entropy, until they hold `mass`.
+
+    The likeliest token can be removed. With `top_k`, first keep that many of the most typical
+    tokens, and take `mass` of those without ranking again. transformers has `ties="keep"`, and
+    llama.cpp `strict=True`. From Meister et al., "Locally Typical Sampling", arXiv 2202.00666.
+
+    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], Typical(0.2))
+    array([0., 1., 0., 0., 0.])
+    """
+
+    mass: Annotated[float, Number(0, 1, usual=0.95)]
+    top_k: Annotated[int | None, Count(1, optional=True)] = None
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+    ties: Ties = "split"
+    strict: Flag = False
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        # |-log p - H| equals |x - E[x]|, which stays accurate at any temperature.
+        distance = np.abs(gaps(x) - np.sum(softmax(x) * gaps(x)))
+        keep_ties = self.ties == "keep"
+        pool = np.arange(len(x))
+        if self.top_k is not None:
+            pool = shortest_prefix(distance, count=self.top_k, keep_ties=keep_ties)
+        chosen = shortest_prefix(
+            distance[pool],
+            mass=self.mass,
+            logits=x[pool],
+            count=self.min_keep,
+            strict=self.strict,
+            keep_ties=keep_ties,
+        )
+        return pool[chosen]
+
+    def lower(self) -> list[Op]:
+        if self.mass == 1 and self.top_k is None:
+            return []
+        op = Op(Kind.PREFIX, "typical", self.mass, count=self.top_k or 0, min_keep=self.min_keep)
+        return [op._replace(keep_ties=self.ties == "keep", strict=self.strict)]
+
+
+@builtin
+class Eta(Threshold):
+    """Keep the tokens whose probability is at least `min(e, sqrt(e) * exp(-entropy))`.
+
+    From Hewitt et al., "Truncation Sampling as Language Model Desmoothing", arXiv 2210.15191.
+
+    >>> ls.probs([4.0, 3.0, 2.0, 1.0], Eta(0.05)).round(3)
+    array([0.665, 0.245, 0.09 , 0.   ])
+    """
+
+    e: Annotated[float, Number(0, 1, usual=0.0003)]
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+
+    def level(self, x: Floats, vocabulary: int) -> float:
+        least = min(self.e, math.sqrt(self.e) * math.exp(-entropy(x)))
+        return log_or_minus_inf(least / softmax(x).max())
+
+    def lower(self) -> list[Op]:
+        return self._floor("eta", self.e) if self.e else []
+
+
+@builtin
+class TopH(Cut):
+    """Of the best `candidates`, keep the most whose `-p log p` sum to at most `h` of the total.
+
+    This is transformers' rule. The paper bounds the entropy of the renormalised prefix instead:
+    Baghaei Potraghloo et al., "Top-H Decoding", arXiv 2509.02510.
+
+    >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopH(0.7)).round(3)
+    array([0.731, 0.269, 0.   , 0.   ])
+    """
+
+    h: Annotated[float, Number(0, 1, above_low=True, usual=0.4)]
+    candidates: Annotated[int, Count(1)] = 100
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        order = ranking(x)
+        best = x[order[: self.candidates]]
+        running = np.cumsum(-softmax(best) * log_softmax(best))
+        # One certain token has no entropy to share out; only h = 1 then keeps the others.
+        share = running / running[-1] if running[-1] > 0 else np.ones_like(running)
+        return order[: max(int(np.sum(share <= self.h)), self.min_keep)]
+
+    def lower(self) -> list[Op]:
+        return [Op(Kind.PREFIX, "top_h", self.h, count=self.candidates, min_keep=self.min_keep)]

@@ -1,0 +1,231 @@
+"""Stages that penalise what has come before.
+
+Each sees the last `window` tokens (all, if None) of the prompt and the generated tokens
+(`history="all"`) or of the generated tokens alone (`history="generated"`).
+"""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Self
+
+import numpy as np
+
+from logitsieve.chain import Context, Floats, Ids
+from logitsieve.stages.base import Builtin, Vocabulary, builtin
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.parameters import Count, Exempt, Number, Phrases, Sees, Window
+from logitsieve.stages.rowmath import affine
+
+__all__ = ["DRY", "FrequencyPenalty", "NoRepeatNGram", "PresencePenalty", "RepetitionPenalty"]
+
+LOG_FLOAT32_MAX = 88.7228391
+"""llama.cpp caps DRY's power at the largest float32, and so do we."""
+LONGER_THAN_ANY_HISTORY = 2**40
+
+
+class Historical(Builtin):
+    window: int | None
+    history: str
+
+    def _seen(self, context: Context) -> Ids:
+        ids = context.generated
+        if self.history == "all":
+            ids = np.concatenate([context.prompt, ids])
+        return ids if self.window is None else ids[max(len(ids) - self.window, 0) :]
+
+    def _edit(self, rule: str, **fields: Any) -> list[Op]:
+        window = -1 if self.window is None else self.window
+        return [Op(Kind.EDIT, rule, window=window, sees_prompt=self.history == "all", **fields)]
+
+
+class Penalty(Historical):
+    exempt: Exempt
+
+    def _counts(self, logits: Floats, context: Context) -> Ids:
+        counts = np.bincount(self._seen(context), minlength=len(logits))
+        counts[list(self.exempt)] = 0
+        return counts
+
+    def _penalty(self, rule: str, amount: float) -> list[Op]:
+        return self._edit(rule, a=amount, sequences=self._sequences(self.exempt))
+
+
+@builtin
+class RepetitionPenalty(Penalty):
+    """Divide the logit of each token seen by `r`, or multiply it if it is negative.
+
+    A token is penalised once however often it occurs, and `r` below 1 rewards it. From Keskar et
+    al., "CTRL: A Conditional Transformer Language Model", arXiv 1909.05858.
+
+    >>> ls.probs([2.0, 1.0, -1.0], RepetitionPenalty(2.0), prompt=[0, 2]).round(3)
+    array([0.488, 0.488, 0.024])
+    """
+
+    r: Annotated[float, Number(0, above_low=True, usual=1.1)]
+    window: Window = None
+    _: KW_ONLY
+    history: Sees = "all"
+    exempt: Exempt = ()
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        penalised = np.where(logits > 0, affine(logits, over=self.r), affine(logits, times=self.r))
+        return np.where(self._counts(logits, context) > 0, penalised, logits)
+
+    def lower(self) -> list[Op]:
+        return self._penalty("repetition", self.r)
+
+
+@builtin
+class FrequencyPenalty(Penalty):
+    """Subtract `f` from a token's logit for each time it was generated.
+
+    The rule is that of OpenAI's API.
+
+    >>> ls.probs([2.0, 1.0, 0.0], FrequencyPenalty(0.5), generated=[0, 0]).round(3)
+    array([0.422, 0.422, 0.155])
+    """
+
+    f: Annotated[float, Number(usual=0.2)]
+    window: Window = None
+    _: KW_ONLY
+    history: Sees = "generated"
+    exempt: Exempt = ()
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        counts = self._counts(logits, context)
+        return np.where(counts > 0, affine(logits, plus=-self.f, repeats=counts), logits)
+
+    def lower(self) -> list[Op]:
+        return self._penalty("frequency", self.f)
+
+
+@builtin
+class PresencePenalty(Penalty):
+    """Subtract `p` from the logit of each token that was generated, once.
+
+    The rule is that of OpenAI's API.
+
+    >>> ls.probs([2.0, 1.0, 0.0], PresencePenalty(1.0), generated=[0, 0]).round(3)
+    array([0.422, 0.422, 0.155])
+    """
+
+    p: Annotated[float, Number(usual=0.5)]
+    window: Window = None
+    _: KW_ONLY
+    history: Sees = "generated"
+    exempt: Exempt = ()
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        return np.where(self._counts(logits, context) > 0, affine(logits, plus=-self.p), logits)
+
+    def lower(self) -> list[Op]:
+        return self._penalty("presence", self.p)
+
+
+@builtin
+class DRY(Historical):
+    """Don't repeat yourself: penalise a token that would extend a repeat of earlier text.
+
+    If the last L tokens occurred before, with L >= `allowed_length`, the token that followed
+    them loses `multiplier * base ** (L - allowed_length)`. A repeat cannot reach back over one
+    of the `breakers` (ids, tuples of ids, or text for `resolve_text`), and a breaker of one token
+    is never penalised. The rule is llama.cpp's, whose breakers are a newline, `:`, `"` and `*`.
+
+    >>> ls.probs([0.0, 0.0, 0.0], DRY(1.0), generated=[0, 1, 2, 0, 1]).round(3)
+    array([0.422, 0.422, 0.155])
+    """
+
+    multiplier: Annotated[float, Number(0, usual=0.8)]
+    base: Annotated[float, Number(1)] = 1.75
+    allowed_length: Annotated[int, Count(0)] = 2
+    _: KW_ONLY
+    breakers: Phrases = ()
+    window: Window = None
+    history: Sees = "all"
+
+    @property
+    def _longest(self) -> int:
+        """The length past which a repeat costs no more."""
+        if self.base == 1:
+            return self.allowed_length
+        if self.base <= 1.000001:
+            return max(LONGER_THAN_ANY_HISTORY, self.allowed_length)
+        return self.allowed_length + int(LOG_FLOAT32_MAX / math.log(self.base))
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        seen, breakers = self._seen(context), self._sequences(self.breakers)
+        if len(seen) <= self.allowed_length:
+            return logits
+        reach = min(_tokens_since_breaker(seen.tolist(), breakers), self._longest)
+        lengths = repeat_lengths(seen, reach, len(logits))
+        lengths[[ids[0] for ids in breakers if len(ids) == 1]] = -1
+        power = self.base ** np.maximum(lengths - self.allowed_length, 0)
+        penalised = affine(logits, plus=-self.multiplier, repeats=power)
+        return np.where(lengths >= self.allowed_length, penalised, logits)
+
+    def resolved(self, vocabulary: Vocabulary) -> Self:
+        return self._with_ids("breakers", vocabulary.breakers)
+
+    def lower(self) -> list[Op]:
+        shortest, longest = (
+            min(length, LONGER_THAN_ANY_HISTORY) for length in (self.allowed_length, self._longest)
+        )
+        breakers = self._sequences(self.breakers)
+        return self._edit(
+            "dry", a=self.multiplier, b=self.base, repeats=(shortest, longest), sequences=breakers
+        )
+
+
+@builtin
+class NoRepeatNGram(Historical):
+    """Ban every token that would complete a run of `n` tokens which has occurred before.
+
+    The rule is transformers' `no_repeat_ngram_size`.
+
+    >>> ls.probs([0.0, 0.0, 0.0], NoRepeatNGram(2), generated=[0, 2, 0])
+    array([0.5, 0.5, 0. ])
+    """
+
+    n: Annotated[int, Count(1, usual=3)]
+    _: KW_ONLY
+    window: Window = None
+    history: Sees = "all"
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        lengths = repeat_lengths(self._seen(context), self.n - 1, len(logits))
+        return np.where(lengths >= self.n - 1, -np.inf, logits)
+
+    def lower(self) -> list[Op]:
+        length = min(self.n - 1, LONGER_THAN_ANY_HISTORY)
+        return self._edit("no_repeat", repeats=(length, length))
+
+
+def repeat_lengths(seen: Ids, reach: int, vocabulary: int) -> Ids:
+    """For each token, the longest ending of `seen`, up to `reach`, that it has followed before.
+
+    It is -1 for a token that was never seen. This is the Z algorithm on the reversed history:
+    `shared[back]` is how far the text that ends `back` tokens ago agrees with the text's end.
+    """
+    recent_first = seen[::-1].tolist()
+    shared = [0] * (len(seen) + 1)
+    start = end = 0  # The match that reaches furthest back so far.
+    for back in range(1, len(seen)):
+        length = min(shared[back - start], end - back) if back < end else 0
+        while back + length < len(seen) and recent_first[length] == recent_first[back + length]:
+            length += 1
+        shared[back] = length
+        if back + length > end:
+            start, end = back, back + length
+    lengths = np.full(vocabulary, -1)
+    np.maximum.at(lengths, seen[::-1], np.minimum(np.array(shared[1:], np.int64), reach))
+    return lengths
+
+
+def _tokens_since_breaker(seen: list[int], breakers: tuple[tuple[int, ...], ...]) -> int:
+    """Count the tokens after the breaker that starts latest, the longest if several start there."""
+    known, sizes = set(breakers), sorted({len(ids) for ids in breakers}, reverse=True)
+    for start in reversed(range(len(seen)) if sizes else ()):
+        for size in sizes:
+            if start + size <= len(seen) and tuple(seen[start : start + size]) in known:
+                return len(seen) - start - size
+    return len(seen)

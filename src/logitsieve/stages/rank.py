@@ -1,0 +1,155 @@
+"""Cuts that go by a token's rank. Equal logits rank by lower id."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+import numpy as np
+
+from logitsieve.chain import Context, Floats
+from logitsieve.stages.base import Builtin, Cut, Selection, builtin
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.parameters import Count, Exempt, Flag, MinKeep, Number, Ties
+from logitsieve.stages.rowmath import ranking, shortest_prefix, softmax
+
+__all__ = ["XTC", "Greedy", "TailFree", "TopK", "TopP"]
+
+FLAT_CURVE = 1e-6
+"""TailFree treats a curve whose second differences sum to no more than this as straight."""
+
+
+@builtin
+class Greedy(Cut):
+    """Keep only the top token, the lowest id among equals.
+
+    >>> ls.probs([1.0, 3.0, 3.0], Greedy())
+    array([0., 1., 0.])
+    """
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        return np.array([np.argmax(x)])
+
+    def lower(self) -> list[Op]:
+        return [Op(Kind.PREFIX, "top_k", count=1)]
+
+
+@builtin
+class TopK(Cut):
+    """Keep the `k` likeliest tokens.
+
+    `ties="keep"` also keeps those that tie with the last, as transformers does.
+    From Fan et al., "Hierarchical Neural Story Generation", arXiv 1805.04833.
+
+    >>> ls.probs([2.0, 1.0, 1.0, 0.0], TopK(2)).round(3)
+    array([0.731, 0.269, 0.   , 0.   ])
+    """
+
+    k: Annotated[int, Count(1, usual=40)]
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+    ties: Ties = "split"
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        return shortest_prefix(-x, count=max(self.k, self.min_keep), keep_ties=self.ties == "keep")
+
+    def lower(self) -> list[Op]:
+        keep_ties = self.ties == "keep"
+        return [Op(Kind.PREFIX, "top_k", count=self.k, min_keep=self.min_keep, keep_ties=keep_ties)]
+
+
+@builtin
+class TopP(Cut):
+    """Keep the fewest likeliest tokens whose probabilities sum to at least `p`.
+
+    With `strict=True` the sum must exceed `p`, as in SGLang.
+    From Holtzman et al., "The Curious Case of Neural Text Degeneration", arXiv 1904.09751.
+
+    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TopP(0.8)).round(3)
+    array([0.731, 0.269, 0.   , 0.   , 0.   ])
+    """
+
+    p: Annotated[float, Number(0, 1, usual=0.95)]
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+    ties: Ties = "split"
+    strict: Flag = False
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        return shortest_prefix(
+            -x,
+            mass=self.p,
+            logits=x,
+            count=self.min_keep,
+            strict=self.strict,
+            keep_ties=self.ties == "keep",
+        )
+
+    def lower(self) -> list[Op]:
+        op = Op(Kind.PREFIX, "top_p", self.p, min_keep=self.min_keep, strict=self.strict)
+        return [] if self.p == 1 else [op._replace(keep_ties=self.ties == "keep")]
+
+
+@builtin
+class TailFree(Cut):
+    """Cut where the curve of sorted probabilities has done the share `z` of its bending.
+
+    Weigh each place by its absolute second difference, and keep the tokens before the first place
+    where the running share of weight exceeds `z`. This is llama.cpp's 2024 form of Trenton
+    Bricken's "Tail Free Sampling" (2019); some ports keep one token more.
+
+    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TailFree(0.95)).round(3)
+    array([0.731, 0.269, 0.   , 0.   , 0.   ])
+    """
+
+    z: Annotated[float, Number(0, 1, usual=0.95)]
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+
+    def keeps(self, x: Floats, context: Context) -> Selection:
+        order = ranking(x)
+        if len(x) <= 2 or self.z == 1:
+            return order
+        bends = np.abs(np.diff(softmax(x)[order], n=2))
+        running = np.cumsum(bends if bends.sum() > FLAT_CURVE else np.ones_like(bends))
+        place = max(int(np.searchsorted(running / running[-1], self.z, "right")), self.min_keep)
+        return order[:place] if place < len(bends) else order
+
+    def lower(self) -> list[Op]:
+        return [] if self.z == 1 else [Op(Kind.PREFIX, "tail_free", self.z, min_keep=self.min_keep)]
+
+
+@builtin
+class XTC(Builtin):
+    """Exclude top choices: of the tokens with probability >= `threshold`, keep only the last.
+
+    It acts on the share `probability` of steps, by a coin from the seed's stream. It does nothing
+    if fewer than `min_keep` tokens would be left, and never removes those in `exempt`.
+    `strict=True` counts only probabilities above the threshold, as mlx-lm does.
+    The rule is llama.cpp's.
+
+    >>> ls.probs([2.0, 1.5, 1.0, -1.0], XTC(0.2)).round(3)
+    array([0.   , 0.592, 0.359, 0.049])
+    """
+
+    threshold: Annotated[float, Number(0, 1, usual=0.1)]
+    probability: Annotated[float, Number(0, 1, usual=0.5)] = 1.0
+    _: KW_ONLY
+    min_keep: MinKeep = 1
+    strict: Flag = False
+    exempt: Exempt = ()
+
+    _tosses_coin = True
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        """What happens when the coin fires. The backend tosses it."""
+        alive = logits > -np.inf
+        p = softmax(logits)
+        group = np.flatnonzero(alive & (p > self.threshold if self.strict else p >= self.threshold))
+        removed = group[ranking(logits[group])[:-1]]
+        result = logits.copy()
+        if alive.sum() - len(removed) >= self.min_keep:
+            result[np.setdiff1d(removed, list(self.exempt))] = -np.inf
+        return result
+
+    def lower(self) -> list[Op]:
+        op = Op(Kind.CEILING, "xtc", self.threshold, min_keep=self.min_keep, strict=self.strict)
+        return [op._replace(chance=self.probability, sequences=self._sequences(self.exempt))]

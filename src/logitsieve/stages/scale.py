@@ -1,0 +1,75 @@
+"""Stages that divide every logit by one number."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+
+from logitsieve.chain import Context, Floats
+from logitsieve.stages.base import Builtin, builtin
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.parameters import Number
+from logitsieve.stages.rank import Greedy
+from logitsieve.stages.rowmath import affine, entropy
+
+__all__ = ["DynamicTemperature", "Temperature"]
+
+
+@builtin
+class Temperature(Builtin):
+    """Divide the logits by `t`. At 0, keep only the top token.
+
+    From Ackley, Hinton and Sejnowski, "A Learning Algorithm for Boltzmann Machines" (1985).
+
+    >>> ls.probs([2.0, 1.0, 0.0], Temperature(0.5)).round(3)
+    array([0.867, 0.117, 0.016])
+    """
+
+    t: Annotated[float, Number(0, usual=0.8)]
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        return affine(logits, over=self.t) if self.t else Greedy().apply(logits, context)
+
+    def lower(self) -> list[Op]:
+        if self.t == 0:
+            return Greedy().lower()
+        return [] if self.t == 1 else [Op(Kind.SCALE, "temperature", self.t)]
+
+
+@builtin
+class DynamicTemperature(Builtin):
+    """Use a temperature between `low` and `high` that rises with the entropy.
+
+    With entropy H over n survivors it is `low + (high - low) * (H / ln n) ** exponent`.
+    The rule is llama.cpp's "dynatemp".
+
+    >>> ls.probs([2.0, 1.0, 0.0], DynamicTemperature(0.5, 1.5)).round(3)
+    array([0.604, 0.273, 0.123])
+    """
+
+    low: Annotated[float, Number(0, usual=0.5)]
+    high: Annotated[float, Number(0, usual=1.5)]
+    exponent: Annotated[float, Number(0)] = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.high < self.low:
+            raise ValueError(
+                f"DynamicTemperature: high must be at least low ({self.low}), not {self.high}"
+            )
+
+    def _temperature(self, logits: Floats) -> float:
+        x = logits[logits > -np.inf]
+        if len(x) == 1:
+            return 1.0
+        flatness = min(entropy(x) / math.log(len(x)), 1.0)
+        return self.low + (self.high - self.low) * math.pow(flatness, self.exponent)
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        return Temperature(self._temperature(logits)).apply(logits, context)
+
+    def note(self, logits: Floats, context: Context) -> str:
+        return f"temperature {self._temperature(logits):.4g}"
+
+    def lower(self) -> list[Op]:
+        return [Op(Kind.SCALE, "dynamic", self.low, self.high, values=(self.exponent,))]

@@ -1,0 +1,167 @@
+"""Chain text: the Python form of a chain, read with `ast` and never evaluated."""
+
+import ast
+import difflib
+import inspect
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from logitsieve.chain import Chain, Stage
+from logitsieve.limits import MAX_CHAIN_BYTES, MAX_STAGES
+from logitsieve.stages.base import STAGES
+from logitsieve.terminal import visible
+
+# A closing quote is optional, so that an unclosed string is passed over once and not per quote.
+_STRING_OR_COMMENT = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?""")
+_BLANKS = str.maketrans(dict.fromkeys("\r\n\t\ufeff\xa0", " "))
+_NAMED_VALUES = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "none": None}
+_EXCERPT = 40
+
+
+def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
+    """Read a chain from its text. `stages` are your own classes that the text may name.
+
+    Names ignore case, `_` and `-`. Text may span lines and hold `#` comments.
+
+    >>> parse("top_k(40) | min-p(0.05)")
+    TopK(40) | MinP(0.05)
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"chain text must be a str, not {type(text).__name__}")
+    if len(text) > MAX_CHAIN_BYTES or len(text.encode(errors="replace")) > MAX_CHAIN_BYTES:
+        raise ValueError(f"chain text is limited to 1 MB ({MAX_CHAIN_BYTES:,} bytes)")
+    if _STRING_OR_COMMENT.sub("", text).count("|") >= MAX_STAGES:
+        raise ValueError(f"a chain holds at most {MAX_STAGES} stages")
+    classes: list[type[Stage]] = [*STAGES.values(), *stages]
+    for cls in classes:
+        if not (isinstance(cls, type) and issubclass(cls, Stage)):
+            raise TypeError(f"stages must be subclasses of Stage, not {cls!r}")
+    return _Reader(text, {_fold(cls.__name__): cls for cls in classes}).chain()
+
+
+def _fold(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()
+
+
+def _suggestion(name: str, choices: Iterable[str]) -> str:
+    folded = {_fold(choice): choice for choice in choices}
+    close = difflib.get_close_matches(_fold(name)[:_EXCERPT], folded, n=1)
+    if close:
+        return f"did you mean {folded[close[0]]}?"
+    return f"the choices are {', '.join(folded.values()) or 'none'}"
+
+
+class _Reader:
+    def __init__(self, text: str, classes: dict[str, type[Stage]]) -> None:
+        self.text, self.classes = text, classes
+        # Comments and line ends become spaces of the same length, so places still match the text.
+        line = _STRING_OR_COMMENT.sub(lambda m: " " * len(m[0]) if m[0][0] == "#" else m[0], text)
+        self.indent = len(line) - len(line.translate(_BLANKS).lstrip())
+        self.source = line[self.indent :].translate(_BLANKS)
+
+    def chain(self) -> Chain:
+        if not self.source:
+            return Chain()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(self.source, mode="eval").body
+            return Chain([self._stage(node) for node in _split(tree)])
+        except SyntaxError as error:
+            place = error.offset - 1 if error.offset else len(self.source)
+            problem = "expected stages joined by |, as in TopK(40) | Temperature(0.8)"
+            reason = problem if error.msg.startswith("invalid syntax") else error.msg
+            raise self._error(reason, place) from None
+        except UnicodeEncodeError as error:
+            raise self._error("this is not valid Unicode", error.start) from None
+        except (RecursionError, MemoryError):
+            raise self._error("the text is nested too deeply", 0) from None
+
+    def _stage(self, node: ast.expr) -> Stage:
+        name, call = self._name_and_call(node)
+        if (cls := self.classes.get(_fold(name))) is None:
+            hint = _suggestion(name, (known.__name__ for known in self.classes.values()))
+            raise self._error(f"unknown stage {name[:_EXCERPT]!r}; {hint}", node)
+        signature = inspect.signature(cls)
+        spelling = {_fold(parameter): parameter for parameter in signature.parameters}
+        arguments, options = [self._value(argument) for argument in call.args], {}
+        for keyword in call.keywords:
+            if (option := spelling.get(_fold(keyword.arg or "**"))) is None:
+                hint = _suggestion(keyword.arg or "", signature.parameters)
+                raise self._error(f"{cls.__name__} has no parameter {keyword.arg}; {hint}", keyword)
+            if option in options:
+                raise self._error(f"{option} is given twice", keyword)
+            options[option] = self._value(keyword.value)
+        try:
+            signature.bind(*arguments, **options)
+        except TypeError as error:
+            raise self._error(f"{cls.__name__}: {error}", node) from None
+        try:
+            return cls(*arguments, **options)
+        except (TypeError, ValueError) as error:
+            raise self._error(str(error), node) from None
+
+    def _name_and_call(self, node: ast.expr) -> tuple[str, ast.Call]:
+        match node:
+            case ast.Name(id=name):
+                return name, ast.Call(node, [], [])
+            case ast.Call(ast.Name(id=name) | ast.Attribute(ast.Name("ls" | "logitsieve"), name)):
+                return name, node
+            # Python reads `min-p(0.05)` as a subtraction.
+            case ast.BinOp(left, ast.Sub(), right) if not isinstance(left, ast.Call):
+                start, (end, call) = self._name_and_call(left)[0], self._name_and_call(right)
+                if not any(isinstance(part, ast.Call) for part in ast.walk(left)):
+                    return f"{start}-{end}", call
+        raise self._error("expected a stage such as TopK(40); stages are joined by |", node)
+
+    def _value(self, node: ast.expr | None) -> Any:
+        match node:
+            case ast.Constant(value) if isinstance(value, int | float | str | None):
+                return value
+            case ast.Name(id=name) if name.lower() in _NAMED_VALUES:
+                return _NAMED_VALUES[name.lower()]
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+                number = self._value(operand)
+                if type(number) in (int, float):
+                    return -number if isinstance(sign, ast.USub) else number
+            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                return tuple(map(self._value, items))
+            case ast.Dict(keys, values) if None not in keys:
+                return self._mapping(keys, values)
+        problem = "expected a plain value: a number, a quoted string, a list or a mapping"
+        raise self._error(problem, node or 0)
+
+    def _mapping(self, keys: list[ast.expr | None], values: list[ast.expr]) -> dict[Any, Any]:
+        mapping: dict[Any, Any] = {}
+        for key_node, value_node in zip(keys, values, strict=True):
+            key = self._value(key_node)
+            try:
+                repeated = key in mapping
+            except TypeError:
+                raise self._error("a mapping cannot be a key", key_node or 0) from None
+            if repeated:
+                raise self._error("this key is given twice", key_node or 0)
+            mapping[key] = self._value(value_node)
+        return mapping
+
+    def _error(self, problem: str, where: int | ast.expr | ast.keyword) -> ValueError:
+        if not isinstance(where, int):  # A node counts its column in bytes.
+            where = len(self.source.encode()[: where.col_offset].decode())
+        place = min(where + self.indent, len(self.text.rstrip()))
+        earlier_lines, _, before = self.text[:place].rpartition("\n")
+        after = self.text[place : place + _EXCERPT].partition("\n")[0].rstrip()
+        number = self.text.count("\n", 0, place) + 1
+        line = f"line {number}, " if earlier_lines else ""
+        shown = visible(before[-_EXCERPT:])
+        return ValueError(
+            f"{visible(problem)} ({line}column {len(before) + 1})\n"
+            f"  {shown}{visible(after)}\n  {' ' * len(shown)}^"
+        )
+
+
+def _split(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        return _split(node.left) + _split(node.right)
+    return [node]
