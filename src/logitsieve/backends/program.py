@@ -43,6 +43,12 @@ class Plan:
 
         self.program = _lower(chain)
         self.reads_history = any(_reads_history(op) for op, *_ in self.program)
+        self.unwindowed = tuple(
+            index
+            for index, (op, *_) in enumerate(self.program)
+            if op.kind == Kind.EDIT and op.rule != "bias" and op.window < 0
+        )
+        """The places of the ops that see a whole history."""
         self.largest_id, self.largest_id_stage = max(
             ((max(ids), stage) for op, stage, *_ in self.program for ids in op.sequences),
             default=(-1, 0),

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Cut, Selection, builtin
@@ -38,19 +39,19 @@ class Typical(Cut):
     def keeps(self, x: Floats, context: Context) -> Selection:
         # |-log p - H| equals |x - E[x]|, which stays accurate at any temperature.
         distance = np.abs(gaps(x) - np.sum(softmax(x) * gaps(x)))
-        keep_ties = self.ties == "keep"
-        pool = np.arange(len(x))
-        if self.top_k is not None:
-            pool = shortest_prefix(distance, count=self.top_k, keep_ties=keep_ties)
+        pool = np.arange(len(x)) if self.top_k is None else self._most_typical(distance, self.top_k)
         chosen = shortest_prefix(
             distance[pool],
             mass=self.mass,
             logits=x[pool],
             count=self.min_keep,
             strict=self.strict,
-            keep_ties=keep_ties,
+            keep_ties=self.ties == "keep",
         )
         return pool[chosen]
+
+    def _most_typical(self, distance: Floats, count: int) -> NDArray[np.intp]:
+        return shortest_prefix(distance, count=count, keep_ties=self.ties == "keep")
 
     def lower(self) -> list[Op]:
         if self.mass == 1 and self.top_k is None:

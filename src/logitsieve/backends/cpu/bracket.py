@@ -8,8 +8,9 @@ import math
 from typing import NamedTuple
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import advance, kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.measure import count_between, mass_between
+from logitsieve.backends.cpu.memory import advance
 from logitsieve.backends.cpu.row import INF, Row, above, logit_of, top_cell
 from logitsieve.stream import BLOCK
 

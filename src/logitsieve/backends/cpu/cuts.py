@@ -4,9 +4,15 @@ import math
 
 from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.bracket import BY_RANK, Goal
-from logitsieve.backends.cpu.jit import kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Instruction
-from logitsieve.backends.cpu.measure import count_between, count_from, deviation, moments, total_mass
+from logitsieve.backends.cpu.measure import (
+    count_between,
+    count_from,
+    deviation,
+    moments,
+    total_mass,
+)
 from logitsieve.backends.cpu.prefix import count_goal, keep_best, keep_prefix, list_best
 from logitsieve.backends.cpu.row import (
     INF,
@@ -243,11 +249,11 @@ def cut_top(row: Row, op: Instruction) -> bool:
     last = highest_id_at(row, lowest)
     take(row, last)
     for index in range(op.sequences):
-        take(row, op.ids[index] + 0)
+        take(row, op.ids[index])
     low, high = window(row, -INF, -above(-lowest))
     narrow_tail(row, low, high)
     for index in range(row.size):
-        token = row.ids[index] + 0
+        token = row.ids[index]
         if row.values[index] >= lowest and token != last and not is_listed_alone(op, token):
             row.values[index] = -INF
     drop_removed(row)

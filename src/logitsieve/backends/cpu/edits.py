@@ -6,8 +6,9 @@ those tokens to the head, and then goes through the head once.
 
 import math
 
-from logitsieve.backends.cpu.jit import address_of, int64s_at, kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Instruction, Job
+from logitsieve.backends.cpu.memory import address_of, int64s_at
 from logitsieve.backends.cpu.row import INF, Row, affine, drop_removed, take
 from logitsieve.backends.cpu.sequences import (
     history_matches,
@@ -69,7 +70,7 @@ def tally_biases(row: Row, op: Instruction, job: Job) -> None:
         before = op.starts[sequence + 1] - op.starts[sequence] - 1
         fits = before <= job.prompt_length + job.generated_length
         if fits and history_matches(op, job, sequence, before, before - 1):
-            slot = enter(row, op.ids[op.starts[sequence] + before] + 0)
+            slot = enter(row, op.ids[op.starts[sequence] + before])
             row.amounts[slot] = min(row.amounts[slot] + op.values[sequence], LARGEST)
 
 
@@ -141,7 +142,7 @@ def edit(row: Row, op: Instruction, job: Job) -> bool:
         tally_history(row, op, job)
     exempts = op.rule != BIAS and op.sequences > 0
     for index in range(row.size if row.entries else 0):
-        token = row.ids[index] + 0
+        token = row.ids[index]
         slot = slot_of(row, token)
         if row.keys[slot] != FREE and not (exempts and is_listed_alone(op, token)):
             row.values[index] = edited(op, row.values[index], row.amounts[slot])

@@ -13,9 +13,10 @@ import numpy as np
 from numba import types
 from numba.core import event
 
+from logitsieve.backends.cpu.compiling import ENTRY_OPTIONS
 from logitsieve.backends.cpu.interpreter import run_row
-from logitsieve.backends.cpu.jit import OPTIONS, fetch_and_increment, int64s_at
 from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, call_at, job_at
+from logitsieve.backends.cpu.memory import fetch_and_increment, int64s_at
 from logitsieve.backends.cpu.row import row_at
 
 DONE = -1
@@ -79,7 +80,7 @@ def _compile(precision: np.dtype[Any]) -> Entry:
         numba.from_dtype(precision)[::1],
         types.int64,
     )
-    dispatcher = numba.njit(nogil=True, **OPTIONS)(_define(_source_digest()))
+    dispatcher = numba.njit(nogil=True, **ENTRY_OPTIONS)(_define(_source_digest()))
     try:
         dispatcher.enable_caching()
     except RuntimeError:  # Nowhere is writable, not even the user's cache folder.

@@ -6,9 +6,9 @@ import numpy as np
 
 from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.bracket import BY_RANK
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.edits import edit
-from logitsieve.backends.cpu.jit import address_of, advance, cells_at, doubles_at, kernel
 from logitsieve.backends.cpu.layout import (
     DRAW,
     INSTRUCTION_BYTES,
@@ -25,6 +25,7 @@ from logitsieve.backends.cpu.layout import (
     instruction_at,
 )
 from logitsieve.backends.cpu.measure import total_mass
+from logitsieve.backends.cpu.memory import address_of, advance, cells_at, doubles_at
 from logitsieve.backends.cpu.noise import coin
 from logitsieve.backends.cpu.prefix import count_goal, keep_prefix
 from logitsieve.backends.cpu.race import draw_token
@@ -83,7 +84,9 @@ def execute(row: Row, call: Call, job: Job, stop: int) -> int:
         if not known:
             fault = UNKNOWN_RULE
         elif not fault and (row.out_of_room or (row.size == 0 and top_cell(row) == -INF)):
-            fault = STAGE_LEFT_NONE  # If it was room that ran out, the caller does not look at this.
+            fault = (
+                STAGE_LEFT_NONE  # If it was room that ran out, the caller does not look at this.
+            )
         if fault:
             return -(fault + FAULTS * op.stage)
     return 0

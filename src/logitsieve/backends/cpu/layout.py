@@ -1,6 +1,6 @@
 """The structs that Python fills in and the kernel reads. A field that names data is an address."""
 
-from logitsieve.backends.cpu.jit import Doubles, Int32s, Int64s, Struct, UInt16s, caster
+from logitsieve.backends.cpu.memory import Doubles, Int32s, Int64s, Struct, UInt16s, caster
 
 # How a row's logits are stored.
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.

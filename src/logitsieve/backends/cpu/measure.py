@@ -3,8 +3,18 @@
 import math
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import kernel
-from logitsieve.backends.cpu.row import INF, Row, block_of, gap, logit_of, round_up, spill, top_cell, window
+from logitsieve.backends.cpu.compiling import kernel
+from logitsieve.backends.cpu.row import (
+    INF,
+    Row,
+    block_of,
+    gap,
+    logit_of,
+    round_up,
+    spill,
+    top_cell,
+    window,
+)
 from logitsieve.stages.rowmath import LARGEST
 from logitsieve.stream import BLOCK
 

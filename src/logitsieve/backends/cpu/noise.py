@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.jit import kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Job
 from logitsieve.backends.cpu.row import Row
 from logitsieve.stream import (

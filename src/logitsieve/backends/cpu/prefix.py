@@ -9,8 +9,9 @@ from logitsieve.backends.cpu.bracket import (
     key_of,
     split_tie,
 )
-from logitsieve.backends.cpu.jit import Doubles, kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.measure import weigh_head
+from logitsieve.backends.cpu.memory import Doubles
 from logitsieve.backends.cpu.row import (
     INF,
     Row,

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import advance, kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Instruction, Job
 from logitsieve.backends.cpu.measure import count_between, mass_between, tail_weights, weigh_head
+from logitsieve.backends.cpu.memory import advance
 from logitsieve.backends.cpu.noise import block_noise, find_reaches, own_uniform
 from logitsieve.backends.cpu.row import (
     INF,
@@ -49,7 +50,7 @@ def race(
     bounded = cell > -INF or row.size > FEW
 
     for index in range(row.size):
-        token, value = row.ids[index] + 0, row.values[index]
+        token, value = row.ids[index], row.values[index]
         gap = (value - top) / temperature
         if bounded and gap + reaches[token // BLOCK] < best:
             continue

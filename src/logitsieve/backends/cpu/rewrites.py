@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import advance, cells_at, kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job
 from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
+from logitsieve.backends.cpu.memory import advance, cells_at
 from logitsieve.backends.cpu.row import (
     INF,
     Row,

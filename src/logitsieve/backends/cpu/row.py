@@ -15,7 +15,8 @@ import math
 import numpy as np
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import (
+from logitsieve.backends.cpu.compiling import kernel
+from logitsieve.backends.cpu.memory import (
     Cells,
     Doubles,
     Int32s,
@@ -26,7 +27,6 @@ from logitsieve.backends.cpu.jit import (
     advance,
     caster_like,
     cells_at,
-    kernel,
     lowest_set_bit,
 )
 from logitsieve.stages.rowmath import EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE

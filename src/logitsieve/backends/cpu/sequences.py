@@ -1,6 +1,6 @@
 """Reading a row's history, and the runs of ids that an op lists."""
 
-from logitsieve.backends.cpu.jit import kernel
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Instruction, Job
 
 

@@ -5,17 +5,19 @@ import math
 import numpy as np
 
 from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.jit import (
-    Cells,
-    UInt16s,
-    address_of,
-    advance,
-    cells_at,
-    kernel,
-    uint16s_at,
-)
+from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import BRAIN, NATIVE
-from logitsieve.backends.cpu.row import INF, Row, block_of, drop_removed, empty_block, find_peak, open_window, rehome
+from logitsieve.backends.cpu.memory import Cells, UInt16s, address_of, advance, cells_at, uint16s_at
+from logitsieve.backends.cpu.row import (
+    INF,
+    Row,
+    block_of,
+    drop_removed,
+    empty_block,
+    find_peak,
+    open_window,
+    rehome,
+)
 from logitsieve.stream import BLOCK
 
 BITS = 16

@@ -5,16 +5,15 @@ turns such a function into one that kernels can call. LLVM fits the vectors to t
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from logitsieve.backends.cpu.compiling import native
 from logitsieve.stream import BLOCK
 
 LANES = 16
@@ -178,10 +177,6 @@ def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
             kinds = [kind if isinstance(kind, types.CPointer) else types.float64 for kind in given]
             return returned(*kinds), build
 
-        parameters = inspect.signature(function).parameters.values()
-        context = inspect.Parameter("_", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        typer.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
-        typer.__name__ = function.__name__
-        return cast(Callable[..., Any], intrinsic(typer))
+        return native(function, typer)
 
     return decorate

@@ -1,7 +1,6 @@
-"""How kernels are declared, and the C-like structs and pointers that they work on.
+"""C-like structs and pointers for kernels, into memory that Python keeps alive.
 
-Kernels allocate nothing and hold no arrays, only pointers into memory that Python keeps alive.
-That removes Numba's reference counting, and much of its compile time.
+Numba's arrays and records would do, but they compile slowly and cannot point at each other.
 """
 
 from collections.abc import Callable
@@ -15,20 +14,12 @@ from numba.extending import (
     lower_getattr_generic,
     lower_setattr_generic,
     models,
-    register_jitable,
     register_model,
 )
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
-OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 FIELD_BYTES = 8
-
-
-def kernel(function: _F) -> _F:
-    """Make a function callable from compiled code."""
-    return cast(_F, register_jitable(**OPTIONS)(function))
 
 
 class Pointer(Generic[_T]):

@@ -1,0 +1,24 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import logitsieve as ls
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Tests download nothing.
+
+_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=150, derandomize=True, **_QUIET)
+settings.register_profile("deep", max_examples=4000, **_QUIET)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _names_for_doctests(doctest_namespace):
+    doctest_namespace.update(ls=ls, np=np)
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    return request.param

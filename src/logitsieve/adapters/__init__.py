@@ -1,0 +1,1 @@
+"""logitsieve inside other engines. Each module needs its engine to be installed."""

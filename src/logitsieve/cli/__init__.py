@@ -1,0 +1,34 @@
+"""The `logitsieve` command."""
+
+import importlib.metadata
+from typing import Annotated
+
+import typer
+
+from logitsieve.cli.explain import explain
+from logitsieve.cli.generate import generate
+from logitsieve.cli.listing import stages
+from logitsieve.cli.output import ending_cleanly
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (generate, explain, stages):
+    app.command()(ending_cleanly(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"logitsieve {importlib.metadata.version('logitsieve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """An exact, fast and reproducible sampler for language models."""
+
+
+def main() -> None:
+    app(prog_name="logitsieve")

@@ -1,0 +1,93 @@
+"""`logitsieve explain`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from logitsieve import explaining
+from logitsieve.cli import options
+from logitsieve.cli.logits_file import read_logits_file
+from logitsieve.cli.model import Model
+from logitsieve.explaining import tables
+from logitsieve.text import TokenTexts, resolve_text
+
+TokenIds = Annotated[
+    str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")
+]
+
+
+def explain(
+    prompt: Annotated[str | None, typer.Argument(help="The text before the token.")] = None,
+    chain: options.ChainText = options.DEFAULT_CHAIN,
+    model: options.ModelName = options.DEFAULT_MODEL,
+    logits: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="No model: a .npy row, or JSON of token to logit."),
+    ] = None,
+    tokens: Annotated[
+        list[str] | None,
+        typer.Option("--token", metavar="TEXT", help="Why not this one? An id for a .npy file."),
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="How many tokens to list.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON, for programs.")] = False,
+    seed: options.Seed = None,
+    chat_template: options.ChatTemplate = True,
+    negative_prompt: options.NegativePrompt = None,
+    prompt_ids: TokenIds = "",
+    generated_ids: TokenIds = "",
+    plugins: options.Plugins = None,
+) -> None:
+    """Show what each stage does to a model's next token, or to logits from a file."""
+    if (prompt is None) == (logits is None):
+        raise ValueError("give either a PROMPT or --logits FILE")
+    if logits is None and (prompt_ids or generated_ids):
+        raise ValueError("--prompt-ids and --generated-ids go with --logits")
+    if logits is not None and negative_prompt is not None:
+        raise ValueError("--negative-prompt needs a model, so it does not go with --logits")
+    stages, seed = options.read_chain(chain, plugins, negative_prompt), options.chosen_seed(seed)
+
+    given: dict[str, Any] = {"generated": _ids("--generated-ids", generated_ids)}
+    if logits is not None:
+        row, tokenizer = read_logits_file(logits)
+        given["prompt"] = _ids("--prompt-ids", prompt_ids)
+    else:
+        loaded = Model(model)
+        given["prompt"], tokenizer = loaded.encode(prompt or "", chat_template), loaded.tokenizer
+        row = loaded.next_logits(given["prompt"])[0]
+        if negative_prompt is not None:
+            against = loaded.encode(negative_prompt, chat_template, "negative prompt")
+            given["negative"] = loaded.next_logits(against)[0]
+    if tokenizer is not None:
+        stages = resolve_text(stages, tokenizer)
+
+    asked = list(dict.fromkeys(t for text in tokens or () for t in _tokens_for(text, tokenizer)))
+    # One draw does not repay compiling or loading the kernel, and the reference defines its token.
+    report = explaining.explain(
+        row, stages, seed=seed, tokenizer=tokenizer, backend="reference", **given
+    )
+    data = report.to_dict(top, asked) | {"asked": asked}
+    print(json.dumps(data, indent=2) if as_json else tables.as_text(data))
+    if asked and not as_json:
+        print("", *(tables.answer(data, token) for token in asked), sep="\n")
+
+
+def _ids(option: str, text: str) -> list[int]:
+    words = re.findall(r"[^\s,;\[\]]+", text)
+    if not all(word.isdecimal() for word in words):
+        raise ValueError(f"{option} must be token ids such as 5,17,5, not {text!r}")
+    return list(map(int, words))
+
+
+def _tokens_for(text: str, tokenizer: Any) -> list[int]:
+    """The tokens that would start this text. People seldom type a word's leading space."""
+    if tokenizer is None:
+        if not text.isdecimal():
+            raise ValueError(f"these logits have no text, so --token must be an id, not {text!r}")
+        return [int(text)]
+    if not text:
+        raise ValueError("--token is empty")
+    spellings = TokenTexts(tokenizer).spellings(text)
+    return [ids if isinstance(ids, int) else ids[0] for ids in spellings]

@@ -1,0 +1,78 @@
+"""Options that several commands share."""
+
+import importlib.util
+import inspect
+import secrets
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from logitsieve.chain import Chain, Stage
+from logitsieve.stages.edit import Guidance
+from logitsieve.syntax import parse
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_CHAIN = "MinP(0.1) | Temperature(0.8)"
+
+ChainText = Annotated[str, typer.Option("--chain", metavar="TEXT", help="The stages, joined by |.")]
+ModelName = Annotated[
+    str, typer.Option("--model", metavar="NAME", help="A Hugging Face model's name or folder.")
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same tokens.")]
+ChatTemplate = Annotated[
+    bool, typer.Option(help="Put the prompt in the model's chat template, if it has one.")
+]
+NegativePrompt = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="What Guidance steers away from.")
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="Run a Python file that defines stages."),
+]
+
+
+def chosen_seed(seed: int | None) -> int:
+    if seed is None:
+        return secrets.randbits(32)  # Short enough to type again.
+    if not 0 <= seed < 2**64:
+        raise ValueError(f"--seed must be in [0, 2**64), not {seed}")
+    return seed
+
+
+def read_chain(text: str, plugins: list[Path] | None, negative_prompt: str | None) -> Chain:
+    chain = parse(text, stages=load_plugins(plugins))
+    guided = any(isinstance(stage, Guidance) for stage in chain)
+    if guided and negative_prompt is None:
+        raise ValueError("Guidance needs --negative-prompt, and so a model")
+    if negative_prompt is not None and not guided:
+        raise ValueError('--negative-prompt needs Guidance in the chain: "Guidance(1.5) | ..."')
+    return chain
+
+
+def load_plugins(paths: list[Path] | None) -> list[type[Stage]]:
+    return [stage for path in paths or () for stage in _load_plugin(path)]
+
+
+def _load_plugin(path: Path) -> list[type[Stage]]:
+    name = f"logitsieve_plugin_{path.stem}"
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # Dataclasses look it up.
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        raise ValueError(f"the plugin {path} failed: {type(error).__name__}: {error}") from error
+    found = [
+        cls
+        for _, cls in inspect.getmembers(module, inspect.isclass)
+        if issubclass(cls, Stage)
+        and not inspect.isabstract(cls)
+        and not cls.__module__.startswith("logitsieve.")
+    ]
+    if not found:
+        raise ValueError(f"the plugin {path} defines no subclass of Stage with an apply method")
+    return found

@@ -1,0 +1,43 @@
+"""What commands say besides their result, and how they end."""
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from logitsieve.extras import MissingExtraError
+from logitsieve.terminal import inert
+
+INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+
+
+def say(text: str) -> None:
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn the failures that a user can cause into one message and an exit status."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            command(**options)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            say("\ninterrupted")
+            raise typer.Exit(INTERRUPTED) from None
+        except BrokenPipeError:
+            # Python flushes stdout once more as it exits, which would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(PIPE_CLOSED) from None
+        except (ValueError, OSError, MissingExtraError) as error:
+            say(f"error: {error}")
+            raise typer.Exit(1) from None
+
+    return run

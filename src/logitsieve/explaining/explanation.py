@@ -1,0 +1,90 @@
+"""The result of `explain`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsieve.chain import Chain
+from logitsieve.explaining import tables
+from logitsieve.explaining.distribution import Distribution
+from logitsieve.explaining.reports import StageReport, TokenReport
+from logitsieve.stages.parameters import Count
+
+KEPT, NEVER_THERE = -1, -2
+JSON_FORMAT = 1
+SHOWN = 10
+
+
+class Explanation:
+    """One draw, stage by stage. Print it, show it in a notebook, or call `to_dict`.
+
+    Attributes:
+        token: The token drawn.
+        stages: A `StageReport` for the mask, if there is one, and for each stage.
+        chain, seed, step, lane: What to pass to `sample` to get this draw again.
+    """
+
+    def __init__(
+        self,
+        chain: Chain,
+        token: int,
+        stream: tuple[int, int, int],
+        stages: Iterable[StageReport],
+        model: Distribution,
+        final: Distribution,
+        removed_at: NDArray[np.int16],
+        text_of: Callable[[int], str | None],
+    ) -> None:
+        self.chain, self.token, self.stages = chain, token, tuple(stages)
+        self.seed, self.step, self.lane = stream
+        self._model, self._final = model, final
+        self._removed_at, self._text_of = removed_at, text_of
+
+    def about(self, token: int) -> TokenReport:
+        """A token's probability before and after, and the stage that removed it."""
+        token = Count(0, len(self._removed_at) - 1).check("token", token)
+        place, logits = int(self._removed_at[token]), self._model.logits
+        ahead = np.count_nonzero(logits[:token] >= logits[token])
+        ahead += np.count_nonzero(logits[token:] > logits[token])
+        outside = {KEPT: None, NEVER_THERE: "logits"}
+        return TokenReport(
+            id=token,
+            text=self._text_of(token),
+            rank=int(ahead) + 1,
+            before=self._model.probability(token),
+            after=self._final.probability(token),
+            removed_by=outside[place] if place in outside else self.stages[place].stage,
+            removed_at=None if place in outside else place,
+        )
+
+    def tokens(self, top: int = SHOWN, include: Iterable[int] = ()) -> list[TokenReport]:
+        """The `top` likeliest tokens before the chain and after it, the one drawn, and `include`."""
+        top = Count(0).check("top", top)
+        ids = {*self._model.likeliest(top), *self._final.likeliest(top), self.token, *include}
+        return sorted(map(self.about, ids), key=lambda report: report.rank)
+
+    def to_dict(self, top: int = SHOWN, include: Iterable[int] = ()) -> dict[str, Any]:
+        """Plain data that `json.dumps` can write. The arguments are those of `tokens`."""
+        return {
+            "format": JSON_FORMAT,
+            "chain": str(self.chain),
+            "seed": self.seed,
+            "step": self.step,
+            "lane": self.lane,
+            "token": self.token,
+            "text": self._text_of(self.token),
+            "model": {"kept": len(self._model.ids), "entropy": self._model.entropy},
+            "stages": [dataclasses.asdict(report) for report in self.stages],
+            "tokens": [dataclasses.asdict(report) for report in self.tokens(top, include)],
+        }
+
+    def __str__(self) -> str:
+        return tables.as_text(self.to_dict())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self.to_dict())
