@@ -157,9 +157,11 @@ class Sampler:
 
     def copy(self) -> Self:
         """An independent sampler at the same point."""
-        twin = copy.copy(self)
-        twin._rows = [row.copy() for row in self._rows]
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _rows=copy.deepcopy(self._rows))
         return twin
+
+    __copy__ = copy
 
     def __repr__(self) -> str:
         return f"<Sampler {self._chain!r}, seed {self.seed}, step {self._steps}>"

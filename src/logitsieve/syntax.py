@@ -16,6 +16,7 @@ from logitsieve.terminal import visible
 
 # A closing quote is optional, so that an unclosed string is passed over once and not per quote.
 _STRING_OR_COMMENT = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?""")
+_NOT_PLAIN_PYTHON = re.compile(rf"{_STRING_OR_COMMENT.pattern}|(?<=[A-Za-z])-(?=[A-Za-z])")
 _BLANKS = str.maketrans(dict.fromkeys("\r\n\t\ufeff\xa0", " "))
 _NAMED_VALUES = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "none": None}
 _EXCERPT = 40
@@ -42,6 +43,12 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     return _Reader(text, {_fold(cls.__name__): cls for cls in classes}).chain()
 
 
+def _as_python(match: re.Match[str]) -> str:
+    """Blank a comment and mend a hyphen in a name. Lengths stay, so places still match the text."""
+    found = match[0]
+    return "_" if found == "-" else " " * len(found) if found[0] == "#" else found
+
+
 def _fold(name: str) -> str:
     return name.replace("_", "").replace("-", "").lower()
 
@@ -57,8 +64,7 @@ def _suggestion(name: str, choices: Iterable[str]) -> str:
 class _Reader:
     def __init__(self, text: str, classes: dict[str, type[Stage]]) -> None:
         self.text, self.classes = text, classes
-        # Comments and line ends become spaces of the same length, so places still match the text.
-        line = _STRING_OR_COMMENT.sub(lambda m: " " * len(m[0]) if m[0][0] == "#" else m[0], text)
+        line = _NOT_PLAIN_PYTHON.sub(_as_python, text)
         self.indent = len(line) - len(line.translate(_BLANKS).lstrip())
         self.source = line[self.indent :].translate(_BLANKS)
 
@@ -109,11 +115,6 @@ class _Reader:
                 return name, ast.Call(node, [], [])
             case ast.Call(ast.Name(id=name) | ast.Attribute(ast.Name("ls" | "logitsieve"), name)):
                 return name, node
-            # Python reads `min-p(0.05)` as a subtraction.
-            case ast.BinOp(left, ast.Sub(), right) if not isinstance(left, ast.Call):
-                start, (end, call) = self._name_and_call(left)[0], self._name_and_call(right)
-                if not any(isinstance(part, ast.Call) for part in ast.walk(left)):
-                    return f"{start}-{end}", call
         raise self._error("expected a stage such as TopK(40); stages are joined by |", node)
 
     def _value(self, node: ast.expr | None) -> Any:

@@ -1,8 +1,7 @@
 """What a `Sampler` remembers of one sequence."""
 
 import array
-import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -83,6 +82,3 @@ class Transcript:
     def __getstate__(self) -> dict[str, Any]:
         # Tallies can be rebuilt, and the unused end of the buffer holds nothing of ours.
         return vars(self) | {"_tallies": {}, "_tokens": self.generated}
-
-    def copy(self) -> Self:
-        return copy.deepcopy(self)

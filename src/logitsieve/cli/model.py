@@ -32,7 +32,10 @@ class Model:
             self.tokenizer.eos_token_id,
         }
         parameters = inspect.signature(self._network.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self._options: dict[str, Any] = {"use_cache": True}
+        if "logits_to_keep" in parameters:
+            self._options["logits_to_keep"] = 1
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Its old name.
 
     def encode(self, prompt: str, chat_template: bool, name: str = "prompt") -> list[int]:
         try:
@@ -58,10 +61,9 @@ class Model:
     def next_logits(self, ids: list[int], cache: Any = None) -> tuple[Any, Any]:
         """The logits after `ids`, and the cache to pass along with the ids that follow them."""
         with self._torch.inference_mode():
-            output = self._network(
-                self._torch.tensor([ids]), past_key_values=cache, use_cache=True, **self._last_only
-            )
-        return output.logits[0, -1].numpy(), output.get("past_key_values")
+            options = self._options | {self._cache_name: cache}
+            output = self._network(self._torch.tensor([ids]), **options)
+        return output.logits[0, -1].numpy(), output.get(self._cache_name)
 
 
 class Reading:

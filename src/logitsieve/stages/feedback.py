@@ -91,7 +91,7 @@ class AdaptiveP(Feedback):
     `MinP` first. The rule is llama.cpp's.
 
     >>> ls.probs([4.0, 3.0, 2.0, 1.0], AdaptiveP(0.25)).round(3)
-    array([0.001, 0.835, 0.125, 0.04 ])
+    array([0.   , 0.834, 0.126, 0.04 ])
     """
 
     target: Annotated[float, Number(0, 1, usual=0.5)]

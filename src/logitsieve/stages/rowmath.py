@@ -32,7 +32,7 @@ def affine(
         result = x * times / over + plus * repeats
         overflowed = alive & ~(np.abs(result) <= EDGE)
         if overflowed.any():
-            small = x * SHRINK / over * (times * SHRINK) + plus * SHRINK * (repeats * SHRINK)
+            small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
             excess = np.minimum(np.log(np.abs(small) / (EDGE * SHRINK * SHRINK)), MOST_EXCESS)
             squeezed = np.sign(small) * (EDGE + SQUEEZE * excess)
             rescued = np.where(excess > 0, squeezed, small / SHRINK / SHRINK)

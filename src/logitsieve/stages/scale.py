@@ -14,6 +14,9 @@ from logitsieve.stages.rowmath import affine, entropy
 
 __all__ = ["DynamicTemperature", "Temperature"]
 
+COLDEST = 1e-30
+"""An entropy that rounds to 0 must not turn DynamicTemperature into a cut."""
+
 
 @builtin
 class Temperature(Builtin):
@@ -63,7 +66,8 @@ class DynamicTemperature(Builtin):
         if len(x) == 1:
             return 1.0
         flatness = min(entropy(x) / math.log(len(x)), 1.0)
-        return self.low + (self.high - self.low) * math.pow(flatness, self.exponent)
+        temperature = self.low + (self.high - self.low) * math.pow(flatness, self.exponent)
+        return max(temperature, min(self.high, COLDEST))
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         return Temperature(self._temperature(logits)).apply(logits, context)

@@ -33,6 +33,7 @@ from logitsieve.backends.cpu.sequences import is_listed_alone
 from logitsieve.stages.feedback import STEEPEST_DROP, ZIPF_SAMPLE
 from logitsieve.stages.op import Kind, rule_code
 from logitsieve.stages.rank import FLAT_CURVE
+from logitsieve.stages.scale import COLDEST
 from logitsieve.stream import BLOCK
 
 TEMPERATURE, DYNAMIC = rule_code("temperature"), rule_code("dynamic")
@@ -58,6 +59,7 @@ def scale(row: Row, op: Instruction) -> bool:
         total, mean_gap, _ = moments(row, top_logit(row))
         flatness = max(0.0, min((math.log(total) - mean_gap) / math.log(count), 1.0))
         temperature = op.a + (op.b - op.a) * math.pow(flatness, op.values[0])
+        temperature = max(temperature, min(op.b, COLDEST))
     elif op.rule != TEMPERATURE:
         return False
     if temperature == 0:

@@ -11,18 +11,15 @@ from logitsieve.backends.cpu.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.edits import edit
 from logitsieve.backends.cpu.layout import (
     DRAW,
-    INSTRUCTION_BYTES,
     LEARNED,
     LOGPROB,
     PICK,
-    PROGRAM_BYTES,
     RAW_LOGPROB,
     SCORE,
     WHOLE_ROW,
     Call,
-    Instruction,
     Job,
-    instruction_at,
+    instruction,
 )
 from logitsieve.backends.cpu.measure import total_mass
 from logitsieve.backends.cpu.memory import address_of, advance, cells_at, doubles_at
@@ -50,11 +47,6 @@ SCALE, CEILING, EDIT, REWRITE = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT, K
 NAN, INFINITE, ALL_MASKED = map(int, (Fault.NAN, Fault.INFINITE, Fault.ALL_MASKED))
 MASK_LEFT_NONE, STAGE_LEFT_NONE = int(Fault.MASK_LEFT_NONE), int(Fault.STAGE_LEFT_NONE)
 UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
-
-
-@kernel
-def instruction(job: Job, index: int) -> Instruction:
-    return instruction_at(address_of(job.program) + PROGRAM_BYTES + index * INSTRUCTION_BYTES)
 
 
 @kernel

@@ -1,6 +1,15 @@
 """The structs that Python fills in and the kernel reads. A field that names data is an address."""
 
-from logitsieve.backends.cpu.memory import Doubles, Int32s, Int64s, Struct, UInt16s, caster
+from logitsieve.backends.cpu.compiling import kernel
+from logitsieve.backends.cpu.memory import (
+    Doubles,
+    Int32s,
+    Int64s,
+    Struct,
+    UInt16s,
+    address_of,
+    caster,
+)
 
 # How a row's logits are stored.
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
@@ -96,3 +105,8 @@ class Call(Struct):
 instruction_at, job_at, call_at = caster(Instruction), caster(Job), caster(Call)
 INSTRUCTION_BYTES, PROGRAM_BYTES = Instruction.size_in_bytes(), Program.size_in_bytes()
 JOB_BYTES, CALL_BYTES = Job.size_in_bytes(), Call.size_in_bytes()
+
+
+@kernel
+def instruction(job: Job, index: int) -> Instruction:
+    return instruction_at(address_of(job.program) + PROGRAM_BYTES + index * INSTRUCTION_BYTES)

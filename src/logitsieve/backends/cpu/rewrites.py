@@ -6,7 +6,7 @@ import numpy as np
 
 from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job
+from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job, instruction
 from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
 from logitsieve.backends.cpu.memory import advance, cells_at
 from logitsieve.backends.cpu.row import (
@@ -27,7 +27,7 @@ from logitsieve.backends.cpu.row import (
 from logitsieve.backends.cpu.summary import keep_allowed, read_block
 from logitsieve.backends.outcome import Fault
 from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
-from logitsieve.stages.op import rule_code
+from logitsieve.stages.op import Kind, rule_code
 from logitsieve.stream import BLOCK
 
 ALLOW, GUIDANCE, ADAPTIVE_P = rule_code("allow"), rule_code("guidance"), rule_code("adaptive_p")
@@ -36,13 +36,16 @@ UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
 
 # A guided logit outside these bounds would lose too much in float32, so it goes to the head.
 LOWEST_CELL, HIGHEST_CELL = -1e30, 64.0
+COLDEST_FOR_CELLS = 0.1
+"""A lower temperature would blow a guided cell's rounding up past the bound on exactness."""
+SCALE = int(Kind.SCALE)
 
 
 @kernel
-def spill_if_few(row: Row) -> None:
-    """The head keeps float64, so a few survivors are better rewritten there."""
+def spill_if_better(row: Row, rounding_shows: bool) -> None:
+    """Rewrite in the head's float64 if few survive, or if a later op would show the rounding."""
     count = 0
-    for block in range(row.blocks):
+    for block in range(0 if rounding_shows else row.blocks):
         if count <= row.short and row.peaks[block] >= row.low:
             count += blocks.extent(block_of(row, block), row.low, row.high)[0]
     if count <= row.short:
@@ -66,11 +69,22 @@ def measure_negative(row: Row, source: int) -> tuple[int, float, float]:
 
 
 @kernel
-def guide(row: Row, guidance: float, source: int) -> int:
+def later_temperature(job: Job, op: Instruction) -> float:
+    """The least that the later ops can divide by."""
+    product = least = 1.0
+    for index in range(op.index + 1, job.program.length):
+        if instruction(job, index).kind == SCALE:
+            product *= instruction(job, index).a
+            least = min(least, product)
+    return least
+
+
+@kernel
+def guide(row: Row, guidance: float, source: int, rounding_shows: bool) -> int:
     fault, other_top, other_log_total = measure_negative(row, source)
     if fault:
         return fault
-    spill_if_few(row)
+    spill_if_better(row, rounding_shows)
     top, cell = top_logit(row), top_cell(row)
     log_total = math.log(total_mass(row, top))
     if cell > -INF:
@@ -101,10 +115,8 @@ def guide(row: Row, guidance: float, source: int) -> int:
 
 
 @kernel
-def adapt(row: Row, aim: float, is_last: bool) -> None:
-    spill_if_few(row)
-    if not is_last:  # In float32 the unlikely tokens would all tie, and a later cut would notice.
-        spill(row)
+def adapt(row: Row, aim: float, rounding_shows: bool) -> None:
+    spill_if_better(row, rounding_shows)
     top = top_logit(row)
     total = total_mass(row, top)
     _, cell, rate, weight = tail_weights(row, top)
@@ -128,9 +140,10 @@ def rewrite(row: Row, op: Instruction, job: Job, state: float) -> int:
     if op.rule == ALLOW:
         keep_allowed(row, op.bits, op.words)
     elif op.rule == GUIDANCE:
-        return guide(row, op.a, job.negative)
+        return guide(row, op.a, job.negative, later_temperature(job, op) < COLDEST_FOR_CELLS)
     elif op.rule == ADAPTIVE_P:
-        adapt(row, max(0.0, min(2 * op.a - state, 1.0)), op.index == job.program.length - 1)
+        # In float32 the unlikely tokens all come out equal, which any later cut would notice.
+        adapt(row, max(0.0, min(2 * op.a - state, 1.0)), op.index < job.program.length - 1)
     else:
         return UNKNOWN_RULE
     return 0

@@ -90,7 +90,7 @@ def affine(x: float, times: float, over: float, plus: float, repeats: float) -> 
     result = x * times / over + plus * repeats
     if abs(result) <= EDGE:
         return result
-    small = x * SHRINK / over * (times * SHRINK) + plus * SHRINK * (repeats * SHRINK)
+    small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
     excess = math.log(abs(small) / (EDGE * SHRINK * SHRINK))
     if excess > 0:
         return math.copysign(EDGE + SQUEEZE * min(excess, MOST_EXCESS), small)

@@ -1,0 +1,1 @@
+"""Measurements behind docs/speed.md. Run them with `make bench`."""

@@ -1,0 +1,88 @@
+"""How the time grows with the vocabulary, the batch, the threads and the history."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+
+import logitsieve as ls
+from benchmarks import data
+from benchmarks.chains import COMMON, time_ours
+from benchmarks.timing import table, time_calls
+
+TOP_P = ls.parse("Temperature(0.8) | TopP(0.95)")
+
+
+def vocabulary() -> None:
+    sizes = [49_152, data.VOCABULARY, 262_144, 10 * data.VOCABULARY]
+    chosen = [COMMON[index] for index in (0, 3, 5, 6, 8)]
+    rows = (
+        [case.name]
+        + [
+            f"{time_ours(ls.parse(case.text), data.real_rows(size, 32)).median:,.0f}"
+            for size in sizes
+        ]
+        for case in chosen
+    )
+    table("Vocabulary, in µs", ["Chain", *(f"V = {size:,}" for size in sizes)], rows)
+
+
+def batch() -> None:
+    def rows() -> Iterator[list[object]]:
+        with ThreadPoolExecutor(1) as helper:
+
+            def max_on_two(logits: np.ndarray, _: int) -> None:
+                half = helper.submit(np.max, logits[len(logits) // 2 :], axis=1)
+                np.max(logits[: len(logits) // 2], axis=1)
+                half.result()
+
+            for size in (8, 64, 640):
+                batches = [np.resize(data.real_rows(), (size, data.VOCABULARY))]
+                ours = []
+                for threads in "12":
+                    with mock.patch.dict(os.environ, LOGITSIEVE_THREADS=threads):
+                        ours.append(time_ours(TOP_P, np.array(batches)).median)
+                one = time_calls(lambda logits, _: np.max(logits, axis=1), batches).median
+                two = time_calls(max_on_two, batches).median
+                per_row = f"{ours[0] / size:.1f}", f"{ours[0] / one:.1f}"
+                yield [size, *per_row, f"{ours[0] / ours[1]:.2f}x", f"{one / two:.2f}x"]
+
+    header = ["Rows", "µs a row", "Reads", "Two threads", "`numpy.max` on two"]
+    table(f"Batch, with `{TOP_P}`", header, rows())
+
+
+def _time_step(chain: ls.Chain, history: np.ndarray) -> float:
+    """A sampler's step at this length. The next token is the history's own, so loops go on."""
+    sampler = ls.Sampler(chain, seed=7, prompt=history[:-1])
+    sampler.accept(int(history[-1]))
+
+    def step_back(row: np.ndarray) -> np.ndarray:
+        sampler.rewind(sampler.step)
+        sampler.accept(int(history[-1]))
+        return row
+
+    return time_calls(lambda row, _: sampler(row), data.real_rows(), step_back).median
+
+
+def history() -> None:
+    lengths = (100, 1_000, 10_000, 100_000)
+    histories = {"text": data.text, "a loop": lambda length: np.resize(data.text(3), length)}
+
+    def rows() -> Iterator[list[object]]:
+        for text in ("RepetitionPenalty(1.1)", "DRY(0.8)", "NoRepeatNGram(3)"):
+            chain = ls.parse(text)
+            for kind, make in histories.items():
+                calls = [
+                    time_ours(chain, data.real_rows(), prompt=make(length), generated=()).median
+                    for length in lengths
+                ]
+                steps = [_time_step(chain, make(length)) for length in lengths]
+                cells = (
+                    f"{call:,.0f} / {step:,.0f}" for call, step in zip(calls, steps, strict=True)
+                )
+                yield [f"`{text}`, {kind}", *cells]
+
+    header = ["Chain and history", *(f"{length:,} tokens" for length in lengths)]
+    table("History, in µs: a `sample` call / a `Sampler` step", header, rows())
