@@ -7,7 +7,7 @@ import numpy as np
 
 import logitsieve as ls
 from benchmarks import data
-from benchmarks.timing import Timing, one_read, table, time_calls
+from benchmarks.timing import Timing, table, time_calls
 
 HISTORY = 256
 HARD_CEILING = 150
@@ -80,6 +80,8 @@ def extras(chain: ls.Chain, rows: np.ndarray) -> dict[str, Any]:
 
 def time_ours(chain: ls.Chain, rows: np.ndarray, call: Any = ls.sample, **given: Any) -> Timing:
     given = extras(chain, rows) | given
+    if not given and call is ls.sample:  # As a caller would write it: unpacking has a cost.
+        return time_calls(lambda row, step: ls.sample(row, chain, seed=7, step=step), rows)
     return time_calls(lambda row, step: call(row, chain, seed=7, step=step, **given), rows)
 
 
@@ -98,8 +100,8 @@ def _beside_peers(cases: Sequence[Case]) -> Iterator[list[object]]:
     rows = data.real_rows()
     for case in cases:
         chain = ls.parse(case.text)
-        read, ours = one_read(rows), time_ours(chain, rows)
-        reads = ours.median / read
+        ours = time_ours(chain, rows)
+        reads = ours.reads
         ratios = [
             "" if peer is None else f"{peer.median:,.0f} ({peer.median / ours.median:,.1f}x)"
             for peer in _peers(chain, rows)
@@ -112,7 +114,8 @@ _HEADER = ["Chain", "logitsieve, µs", "Reads", "Ceiling", "llama.cpp, µs", "tr
 
 
 def common() -> None:
-    print(f"\nOne read of {data.VOCABULARY:,} float32 logits: {one_read(data.real_rows()):.1f} µs")
+    read = time_calls(lambda row, _: np.max(row), data.real_rows()).read
+    print(f"\nOne read of {data.VOCABULARY:,} float32 logits: {read:.1f} µs")
     table("Common chains", _HEADER, _beside_peers(COMMON))
 
 
@@ -133,7 +136,7 @@ def hard() -> None:
                 chain, rows, given.get("generated", []), given.get("negative")
             )
             leads.extend([] if peer is None else [peer.median / ours.median])
-            reads = ours.median / one_read(rows)
+            reads = ours.reads
             missed = reads > HARD_CEILING and not isinstance(chain[0], ls.TailFree)
             cells.append(f"{reads:.1f}{' MISSED' if missed else ''}")
         return [case.name, *cells]
@@ -180,5 +183,5 @@ def other_calls() -> None:
         ),
     }
     results = ((name, measure()) for name, measure in calls.items())
-    cells = ([name, timing, f"{timing.median / one_read(rows):,.1f}"] for name, timing in results)
-    table(f"Other calls, with `{chain}` unless stated", ["Call", "µs", "float32 reads"], cells)
+    cells = ([name, timing, f"{timing.reads:,.1f}"] for name, timing in results)
+    table(f"Other calls, with `{chain}` unless stated", ["Call", "µs", "Reads"], cells)

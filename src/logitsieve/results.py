@@ -1,5 +1,6 @@
 """Turns what a backend gives into what the caller gets."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,11 +66,15 @@ def next_states(batch: Batch, tokens: Ids, scores: Scores) -> list[State]:
     """Move each row's state, unless the row has no token or the chain removed its token."""
     if batch.state is None:
         return [()] * batch.size
-    moves = ((tokens >= 0) & (scores.logprob > -np.inf)).tolist()
     states = []
-    for row, (state, learned) in enumerate(zip(batch.state, scores.learned.tolist(), strict=True)):
-        updates = zip(of_row(batch.plan, row).feedback, state, learned, strict=False)
-        states.append(tuple(stage.advance(*u) for stage, *u in updates) if moves[row] else state)
+    rows = zip(
+        batch.state, tokens.tolist(), scores.logprob.tolist(), scores.learned.tolist(), strict=True
+    )
+    for row, (state, token, logprob, learned) in enumerate(rows):
+        if token >= 0 and logprob > -math.inf:
+            stages = of_row(batch.plan, row).feedback
+            state = tuple([stage.advance(state[n], learned[n]) for n, stage in enumerate(stages)])
+        states.append(state)
     return states
 
 

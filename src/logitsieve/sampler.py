@@ -13,6 +13,7 @@ from logitsieve.backends.batch import Batch, fresh_seed, of_row
 from logitsieve.backends.choice import check_name, choose
 from logitsieve.backends.outcome import TOSS
 from logitsieve.backends.program import plan_for
+from logitsieve.backends.shortcut import FAST, try_pick
 from logitsieve.chain import Chain, Ids
 from logitsieve.explaining import Explanation, explain_batch
 from logitsieve.limits import MAX_VOCABULARY
@@ -89,6 +90,17 @@ class Sampler:
 
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Draw a token for each row, and record it."""
+        if (
+            len(self._rows) == 1
+            and mask is negative is self._lane is None
+            and self._backend in FAST
+        ):
+            (row,) = self._rows
+            if done := try_pick(logits, self._chain, self._seed, row.length, row.largest_id):
+                token, result, shape = done
+                row.record(token, ())
+                self._shape, self._vocabulary, self._steps = shape[:-1], shape[-1], self._steps + 1
+                return result
         batch = self._prepare(logits, mask, negative)
         backend = choose(self._backend, batch)
         if batch.state is None:

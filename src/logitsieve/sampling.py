@@ -8,9 +8,10 @@ import numpy as np
 from logitsieve.backends import mixture
 from logitsieve.backends.arguments import State
 from logitsieve.backends.arrays import Array, narrow
-from logitsieve.backends.batch import Batch
+from logitsieve.backends.batch import NOTHING, Batch
 from logitsieve.backends.choice import choose
 from logitsieve.backends.program import ChainLike
+from logitsieve.backends.shortcut import FAST, try_pick
 from logitsieve.chain import Ids
 from logitsieve.results import Draw, checked, make_draw, next_states, shaped, wants_flags
 from logitsieve.stages.parameters import Count
@@ -19,7 +20,7 @@ Chains = ChainLike | Sequence[ChainLike]
 BackendName = Literal["auto", "reference", "cpu", "gpu"]
 OnInvalid = Literal["raise", "flag"]
 
-_NOTHING = ()
+_TOP = Count(0, optional=True)
 
 
 def sample(
@@ -29,8 +30,8 @@ def sample(
     seed: Any = None,
     step: Any = None,
     lane: Any = None,
-    prompt: Any = _NOTHING,
-    generated: Any = _NOTHING,
+    prompt: Any = NOTHING,
+    generated: Any = NOTHING,
     state: Any = None,
     mask: Any = None,
     negative: Any = None,
@@ -63,6 +64,13 @@ def sample(
     0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
+    bare = prompt is generated is NOTHING and lane is state is mask is negative is None
+    if (
+        bare
+        and backend in FAST
+        and (done := try_pick(logits, chain, seed, 0 if step is None else step))
+    ):
+        return done[1]
     batch = prepare(logits, chain, prompt, generated, state, mask, negative, flag)
     batch.set_stream(seed, step, lane)
     return shaped(batch, checked(batch, choose(backend, batch).pick(batch), flag))
@@ -75,8 +83,8 @@ def draw(
     seed: Any = None,
     step: Any = None,
     lane: Any = None,
-    prompt: Any = _NOTHING,
-    generated: Any = _NOTHING,
+    prompt: Any = NOTHING,
+    generated: Any = NOTHING,
     state: Any = None,
     mask: Any = None,
     negative: Any = None,
@@ -104,8 +112,8 @@ def probs(
     logits: Any,
     chain: Chains,
     *,
-    prompt: Any = _NOTHING,
-    generated: Any = _NOTHING,
+    prompt: Any = NOTHING,
+    generated: Any = NOTHING,
     state: Any = None,
     mask: Any = None,
     negative: Any = None,
@@ -123,8 +131,8 @@ def logprobs(
     logits: Any,
     chain: Chains,
     *,
-    prompt: Any = _NOTHING,
-    generated: Any = _NOTHING,
+    prompt: Any = NOTHING,
+    generated: Any = NOTHING,
     state: Any = None,
     mask: Any = None,
     negative: Any = None,
@@ -150,8 +158,7 @@ def prepare(
     flag: bool = False,
 ) -> Batch:
     batch = Batch(logits, chain, mask, negative)
-    if prompt is not _NOTHING or generated is not _NOTHING:
-        batch.set_history(prompt, generated, flag)
+    batch.set_history(prompt, generated, flag)
     if state is not None:
         batch.set_state(state)
     return batch
@@ -159,7 +166,7 @@ def prepare(
 
 def draw_batch(batch: Batch, backend: str, top: int, flag: bool) -> tuple[Draw, Ids, list[State]]:
     """The caller's result, and its tokens and states with one entry for each row."""
-    top = min(Count(0, optional=True).check("top", top) or 0, batch.vocabulary)
+    top = min(_TOP.check("top", top) or 0, batch.vocabulary)
     scores = mixture.draw(choose(backend, batch), batch, top)
     tokens = checked(batch, scores.token, flag)
     states = next_states(batch, tokens, scores)

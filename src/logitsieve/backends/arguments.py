@@ -1,8 +1,8 @@
 """Checks on the arguments that come once for a batch or once for each row."""
 
-import array
 import math
 import numbers
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -97,12 +97,15 @@ def _nested_rows(value: Any, depth: int) -> list[Any]:
 
 def _flat_ids(name: str, value: Any) -> Ids:
     if isinstance(value, list | tuple | range):
-        try:  # Twice as fast as NumPy on a list, and it refuses floats.
-            return np.frombuffer(array.array("q", value), np.int64)
-        except OverflowError:
-            raise ValueError(f"{name} holds a token id far outside the vocabulary") from None
-        except TypeError as error:
-            raise TypeError(f"{name} must hold integer token ids: {error}") from None
+        ids = np.empty(len(value), np.int64)
+        try:  # Several times as fast as NumPy on a list, and it refuses floats.
+            struct.pack_into(f"{len(ids)}q", ids, 0, *value)
+        except (struct.error, TypeError):
+            if all(isinstance(token, numbers.Integral) for token in value):
+                raise ValueError(f"{name} holds a token id far outside the vocabulary") from None
+            culprit = next(token for token in value if not isinstance(token, numbers.Integral))
+            raise TypeError(f"{name} must hold integer token ids, not {culprit!r:.40}") from None
+        return ids
     ids = to_numpy(value, name)
     if ids.ndim != 1:
         raise TypeError(f"{name} must be a list of token ids, not {type(value).__name__}")
@@ -110,7 +113,7 @@ def _flat_ids(name: str, value: Any) -> Ids:
         raise TypeError(f"{name} must hold integer token ids, not {ids.dtype}")
     if ids.dtype == np.uint64:  # So that a huge id cannot wrap round to the padding value.
         ids = np.minimum(ids, np.uint64(2**63 - 1))
-    return np.require(ids, np.int64, "CA")
+    return ids if ids.dtype == np.int64 and ids.flags.carray else np.array(ids, np.int64)
 
 
 def first_bad_id(ids: Ids, vocabulary: int) -> int | None:

@@ -93,6 +93,8 @@ def narrow(logprobs: Array, dtype: np.dtype[Any]) -> Array:
     """Log-probabilities as `dtype`. A token that is kept stays finite, however unlikely."""
     if logprobs.dtype == dtype:
         return logprobs
+    if logprobs.size == 1 and logprobs.item() > -1e38:
+        return logprobs.astype(dtype)
     held = np.maximum(logprobs, np.finfo(dtype).min)
     return np.where(logprobs == -np.inf, logprobs, held).astype(dtype)
 

@@ -25,6 +25,9 @@ _T = TypeVar("_T")
 Tallies = dict[int, Ids]
 """For some history ops, by place in the program: rows of (id, count or repeat length)."""
 
+NOTHING = ()
+"""The default history, known by its identity."""
+
 _PER_ROW = ("plan", "prompt", "generated", "state", "tallies", "seed", "step", "lane")
 
 
@@ -98,8 +101,10 @@ class Batch:
         self.negative = widen(arguments.as_rows("negative", table, self.shape), precision)
 
     def set_history(self, prompt: Any, generated: Any, flag: bool = False) -> None:
-        self.prompt = self._history("prompt", prompt, flag)
-        self.generated = self._history("generated", generated, flag)
+        if prompt is not NOTHING:
+            self.prompt = self._history("prompt", prompt, flag)
+        if generated is not NOTHING:
+            self.generated = self._history("generated", generated, flag)
 
     def _history(self, name: str, value: Any, flag: bool) -> Ids | list[Ids]:
         history = arguments.read_history(name, value, self.shape)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -35,11 +36,12 @@ def choose(name: str, batch: Batch) -> Backend:
                 f"the {name} backend cannot run your own stage {type(plan.custom).__name__}: "
                 'use backend="auto" or "reference"'
             )
-    return _cpu()
+    backend: Backend = load_cpu()
+    return backend
 
 
 @functools.cache
-def _cpu() -> Backend:
+def load_cpu() -> Any:
     from logitsieve.backends import cpu  # Importing Numba takes longer than all the rest.
 
     return cpu
@@ -56,10 +58,12 @@ class _RowByRow:
     def pick(self, batch: Batch) -> Ids:
         return np.concatenate([backend.pick(row) for _, row, backend in self._rows(batch)])
 
-    def score(self, batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
+    def score(
+        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
+    ) -> Scores:
         scores = Scores.blank(batch, top)
         for place, row, backend in self._rows(batch):
-            one = backend.score(row, top, None if tokens is None else tokens[place], coins)
+            one = backend.score(row, top, None if tokens is None else tokens[place], coins, raw)
             for whole, part in zip(scores, one, strict=True):
                 whole[place][..., : part.shape[-1]] = part
         return scores

@@ -45,8 +45,8 @@ def logprobs(backend: Backend, batch: Batch) -> tuple[Array, Ids]:
 def draw(backend: Backend, batch: Batch, top: int) -> Scores:
     """Draw on the branch that the coins choose, and report probabilities under all branches."""
     if not _has_branches(batch):
-        return backend.score(batch, top, None, TOSS)
-    scores = backend.score(batch, 0, None, TOSS)
+        return backend.score(batch, top, None, TOSS, raw=True)
+    scores = backend.score(batch, 0, None, TOSS, raw=True)
     tokens, total = np.maximum(scores.token, 0), np.full(batch.size, -np.inf)
     for coins, log_weights in _branches(batch):
         part = backend.score(batch, 0, tokens, coins)

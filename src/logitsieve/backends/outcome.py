@@ -89,8 +89,13 @@ class Backend(Protocol):
     def pick(self, batch: Batch) -> Ids:
         """Draw a token for each row."""
 
-    def score(self, batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
-        """Describe `tokens`, or the ones drawn if it is None, and list the `top` likeliest."""
+    def score(
+        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
+    ) -> Scores:
+        """Describe `tokens`, or the ones drawn if it is None, and list the `top` likeliest.
+
+        `raw_logprob` is defined only if `raw` asks for it, since it takes a pass of its own.
+        """
 
     def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
         """Whole rows of log-probabilities, and for each row 0 or its fault."""

@@ -54,6 +54,10 @@ class Plan:
             default=(-1, 0),
         )
         self.tested, self.final_temperature = _find_testable_top_p(self.program)
+        self.is_plain = (
+            not (self.reads_history or self.feedback or self.needs_negative) and self.custom is None
+        )
+        """Whether a draw needs nothing but the logits and the noise."""
         self.encoded: dict[str, Any] = {}
         """Each backend's own layout of the program."""
 

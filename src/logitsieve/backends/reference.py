@@ -105,7 +105,7 @@ def pick(batch: Batch) -> Ids:
     return score(batch, 0, None, TOSS).token
 
 
-def score(batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
+def score(batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False) -> Scores:
     scores = Scores.blank(batch, top)
     for index in range(batch.size):
         row, watched = batch.row(index), []
@@ -120,7 +120,8 @@ def score(batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
         token = stream.race(softmax(final), *_counters(row)) if tokens is None else tokens[index]
         logprobs = log_softmax(final)
         scores.token[index], scores.logprob[index] = token, logprobs[token]
-        scores.raw_logprob[index] = log_softmax(widen(row.logits[0]))[token]
+        if raw:
+            scores.raw_logprob[index] = log_softmax(widen(row.logits[0]))[token]
         scores.learned[index, : len(watched)] = [log_softmax(x)[token] for x in watched]
         if top:
             best = ranking(final)[: min(top, np.count_nonzero(final > -np.inf))]

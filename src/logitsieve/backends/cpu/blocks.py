@@ -6,7 +6,7 @@ Logits outside it count as removed.
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from numba import float64, int64
 
 from logitsieve.backends.cpu.vectors import (
     DOUBLE,
-    INT16,
     INT32,
     INT64,
     LANES,
@@ -24,8 +23,6 @@ from logitsieve.backends.cpu.vectors import (
     Vector,
     largest,
     on_block,
-    smallest,
-    total,
 )
 from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
 from logitsieve.stream import BLOCK
@@ -34,10 +31,11 @@ from logitsieve.stream import BLOCK
 @on_block(float64, int64)
 def peak_and_nan(block: Block) -> Any:
     """The largest value, and something other than 0 if there is a NaN."""
-    vectors = list(block)
-    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-    nans = functools.reduce(Vector.__or__, (a.either_is_nan(b) for a, b in pairs))
-    return largest(a.max(b) for a, b in pairs), nans.bits()
+    vectors, peaks, nans = iter(block), [], []
+    for a, b in zip(vectors, vectors, strict=True):
+        peaks.append(a.max(b))
+        nans.append(a.either_is_nan(b).convert("sext", INT32))
+    return largest(peaks), functools.reduce(Vector.__or__, nans).is_negative().bits()
 
 
 @on_block(float64)
@@ -48,13 +46,18 @@ def peak_up_to(block: Block, high: Vector) -> Any:
 @on_block(int64, float64, float64)
 def extent(block: Block, low: Vector, high: Vector) -> Any:
     """How many values are in the window, the least of them and the most."""
-    inside = [(x, x.within(low, high)) for x in block]
-    count = total(x.like(1.0).where(member, 0.0) for x, member in inside)
-    return (
-        block.builder.fptosi(count, INT64),
-        smallest(x.where(member, math.inf) for x, member in inside),
-        largest(x.where(member, -math.inf) for x, member in inside),
-    )
+
+    def step(x: Vector, count: Vector, least: Vector, most: Vector) -> tuple[Vector, ...]:
+        inside = x.within(low, high)
+        return (
+            count + x.like(1.0).where(inside, 0.0),
+            least.min(x.where(inside, math.inf)),
+            most.max(x.where(inside, -math.inf)),
+        )
+
+    count, least, most = block.fold(step, *map(block.filled, (0.0, math.inf, -math.inf)))
+    whole = block.builder.fptosi(count.reduce("fadd"), INT64)
+    return whole, least.reduce("fmin"), most.reduce("fmax")
 
 
 @on_block(int64, int64)
@@ -68,39 +71,39 @@ def members(block: Block, low: Vector, high: Vector) -> Any:
     return words
 
 
-def _weights(
-    block: Block, low: Vector, high: Vector, top: Vector, rate: Vector
-) -> Iterator[tuple[Vector, Vector]]:
-    for x in block:
-        inside, gap = x.within(low, high), x - top
-        yield (gap * rate).exp2().where(inside, 0.0), gap.where(inside, 0.0)
-
-
 @on_block(float64)
 def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
     """The sum of the weights `2 ** ((x - top) * rate)`. The window must keep them over 2**-120."""
-    return total(weight for weight, _ in _weights(block, low, high, top, rate))
+
+    def step(x: Vector, total: Vector) -> tuple[Vector, ...]:
+        return (total + (x - top).exp2(rate).where(x.within(low, high), 0.0),)
+
+    return block.fold(step, block.filled(0.0))[0].reduce("fadd")
 
 
 @on_block(float64, float64, float64)
 def moments(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
     """The sums of w, w * (x - top) and w * w, for the weights w of `mass`."""
-    sums = by_gap = squares = next(iter(block)).like(0.0)
-    for weight, gap in _weights(block, low, high, top, rate):
-        sums, by_gap = sums + weight, weight.times_plus(gap, by_gap)
-        squares = weight.times_plus(weight, squares)
-    return sums.reduce("fadd"), by_gap.reduce("fadd"), squares.reduce("fadd")
+
+    def step(x: Vector, total: Vector, by_gap: Vector, squares: Vector) -> tuple[Vector, ...]:
+        inside = x.within(low, high)
+        gap = (x - top).where(inside, 0.0)
+        w = gap.exp2(rate).where(inside, 0.0)
+        return total + w, w.times_plus(gap, by_gap), w.times_plus(w, squares)
+
+    return [sums.reduce("fadd") for sums in block.fold(step, *[block.filled(0.0)] * 3)]
 
 
 @on_block(float64, float64)
 def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector) -> Any:
     """The sums of d and d * d in float64, where d is `x * unit - origin`."""
-    sums = squares = unit.like(0.0)
-    for x in block:
+
+    def step(x: Vector, total: Vector, squares: Vector) -> tuple[Vector, ...]:
         wide = x.to(DOUBLE)
-        deviation = (wide * unit - origin).where(wide.within(low, high), 0.0)
-        sums, squares = sums + deviation, deviation.times_plus(deviation, squares)
-    return sums.reduce("fadd"), squares.reduce("fadd")
+        d = (wide * unit - origin).where(wide.within(low, high), 0.0)
+        return total + d, d.times_plus(d, squares)
+
+    return [sums.reduce("fadd") for sums in block.fold(step, *[unit.like(0.0)] * 2)]
 
 
 @on_block()
@@ -110,10 +113,14 @@ def copy_within(block: Block, out: Block, low: Vector, high: Vector) -> None:
 
 @on_block()
 def copy_allowed(block: Block, out: Block, bits: Block) -> None:
-    """Copy the values whose bit is set. `bits` points at 128 of them."""
+    """Copy the values whose bit is set. `bits` points at 128 of them, in 16-bit words."""
     builder = block.builder
-    lane_bits = Vector(builder, ir.VectorType(INT16, LANES)([1 << i for i in range(LANES)]))
-    words = (Vector.filled(builder, bits.scalar(i)) for i in range(BLOCK // LANES))
+    lane_bits = Vector(builder, ir.VectorType(INT32, LANES)([1 << i for i in range(LANES)]))
+    places = (divmod(start, 16) for start in range(0, BLOCK, LANES))
+    words = (
+        Vector.filled(builder, builder.zext(bits.scalar(word), INT32)) >> shift
+        for word, shift in places
+    )
     allowed = ((word & lane_bits).integer_equals(lane_bits) for word in words)
     out.store(x.where(keep, -math.inf) for x, keep in zip(block, allowed, strict=True))
 
@@ -196,7 +203,7 @@ def write_bump(
     """AdaptiveP's new logits."""
 
     def bump(x: Vector) -> tuple[Vector, Vector]:
-        probability = ((x - top) * rate).max(-60.0).exp2() * top_probability
+        probability = ((x - top) * rate).max(-60.0).exp2(1.0) * top_probability
         miss = (probability - aim) * (1 / WIDTH)
         u = miss.max(x.like(0.0) - miss)
         return (u * u / (u + 1.0)).times_plus(-SHARPNESS, PEAK), x.within(low, high)

@@ -1,5 +1,7 @@
 """Describes a batch to the kernel as a table of jobs, and reads the results back."""
 
+import ctypes
+import functools
 import struct
 from typing import Any
 
@@ -23,6 +25,8 @@ _FORMATS = {
 }
 _HEADER, _COLUMNS = len(layout.Call.names()), len(layout.Job.names())
 _ONE_JOB = struct.Struct(f"{_HEADER}q2qQ{_COLUMNS - 3}q")  # The seed alone can pass 2**63.
+_PLAIN_JOB = struct.Struct(f"{_HEADER}q2qQq{8 * (_COLUMNS - 4)}x")  # Zeros after the step.
+_BYTE = np.dtype(np.uint8)
 _NO_HISTORY = (0, 0, 0, 0, 0)
 
 Column = int | list[int] | Array
@@ -32,23 +36,33 @@ def pick(batch: Batch) -> Ids:
     return _run(batch, layout.PICK, TOSS)
 
 
-def score(batch: Batch, top: int, tokens: Ids | None, coins: int) -> Scores:
+def pick_one(row: Array, plan: Plan, seed: int, step: int) -> int:
+    """`pick` for one row and a plain plan. A negative result means: take the long way."""
+    storage, precision = _FORMATS[row.dtype]
+    workspace = workspace_for(len(row), precision)
+    header = (0, 1, 0, len(row), storage, layout.PICK, TOSS, 0, 0)
+    program = address_of_program(plan)
+    _PLAIN_JOB.pack_into(workspace.table, 0, *header, layout.DRAW, program, seed, step)
+    workspace.run(row.view(_BYTE), workspace.table_address, workspace.address, DONE)
+    return workspace.table[_HEADER]  # Still DRAW, if the workspace was too small.
+
+
+def score(batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False) -> Scores:
     slots = max(len(plan.feedback) for plan in batch.plans)
     first_pair = layout.LEARNED + slots
-    out = np.full((batch.size, first_pair + 2 * top), -np.inf)
-    tokens = _run(batch, layout.SCORE, coins, out, tokens, top, slots)
-    ids, values = out[:, first_pair::2], out[:, first_pair + 1 :: 2]
-    if top:
-        order = np.lexsort((ids, -values))
-        ids, values = (np.take_along_axis(table, order, axis=1) for table in (ids, values))
-    return Scores(
-        tokens,
-        out[:, layout.LOGPROB],
-        out[:, layout.RAW_LOGPROB],
-        out[:, layout.LEARNED : first_pair],
-        np.maximum(ids, -1).astype(np.int64),
-        values,
+    out = np.empty((batch.size, first_pair + 2 * top))
+    out.fill(-np.inf)
+    tokens = _run(
+        batch, layout.SCORE_AND_RAW if raw else layout.SCORE, coins, out, tokens, top, slots
     )
+    ids: Array
+    ids = values = out[:, first_pair + 1 :: 2]
+    if top:
+        ids = np.maximum(out[:, first_pair::2], -1).astype(np.int64)
+        order = np.arange(batch.size)[:, None], np.lexsort((ids, -values))
+        ids, values = ids[order], values[order]
+    learned = out[:, layout.LEARNED : first_pair]
+    return Scores(tokens, out[:, layout.LOGPROB], out[:, layout.RAW_LOGPROB], learned, ids, values)
 
 
 def logprobs(batch: Batch, coins: int) -> tuple[Array, Ids]:
@@ -68,7 +82,17 @@ def _run(
     storage, precision = _FORMATS[batch.logits.dtype]
     rows, plan = batch.size, batch.plan
     held: list[Any] = [batch, out]  # All that the table points into.
-    header = (0, rows, batch.vocabulary, storage, wanted, coins, top, slots)
+    header = (
+        0,
+        rows,
+        batch.logits.strides[0],
+        batch.vocabulary,
+        storage,
+        wanted,
+        coins,
+        top,
+        slots,
+    )
     columns = (
         layout.DRAW if tokens is None else tokens,
         address_of_program(plan) if type(plan) is Plan else list(map(address_of_program, plan)),
@@ -82,27 +106,31 @@ def _run(
         0 if out is None else _row_addresses(out),
     )
     table = np.empty(_HEADER + rows * _COLUMNS, np.int64)
-    logits = batch.logits.view(np.uint8)
-    if rows == 1:
-        try:
-            _ONE_JOB.pack_into(table, 0, *header, *columns)
-        except (TypeError, struct.error):  # Some were given as lists of one.
-            _fill(table, header, columns)
-        _work(logits, table, batch.vocabulary, precision, held)
-    else:
+    if rows > 1:
         _fill(table, header, columns)
-        vocabulary = batch.vocabulary
-        pool.share(lambda: _work(logits, table, vocabulary, precision, held), rows, vocabulary)
+        pool.share(functools.partial(_work, batch, precision, table, held), rows, batch.vocabulary)
+    else:
+        single = [column if type(column) is int else column[0] for column in columns]
+        _ONE_JOB.pack_into(table, 0, *header, *single)
+        _work(batch, precision, table, held)
     return table[_HEADER::_COLUMNS]
 
 
-def _work(logits: Array, table: Ids, vocabulary: int, precision: np.dtype[Any], held: Any) -> None:
-    """`held` is passed so that it outlives this thread's work, even if the caller is interrupted."""
-    workspace = workspace_for(vocabulary, precision)
-    row = workspace.run(logits, table, workspace.memory, DONE)
+def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -> None:
+    """`held` is here so that it outlives a helper thread, even if the caller is interrupted."""
+    first_row, address = batch.logits[0].view(_BYTE), _address(table)
+    workspace = workspace_for(batch.vocabulary, precision)
+    row = workspace.run(first_row, address, workspace.address, DONE)
     while row != DONE:
         workspace = enlarge(workspace)
-        row = workspace.run(logits, table, workspace.memory, row)
+        row = workspace.run(first_row, address, workspace.address, row)
+
+
+def _address(array: Array) -> int:
+    try:  # Three times as fast as asking NumPy, but only for arrays that are writable and whole.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def _fill(table: Ids, header: tuple[int, ...], columns: tuple[Column, ...]) -> None:
@@ -114,7 +142,7 @@ def _fill(table: Ids, header: tuple[int, ...], columns: tuple[Column, ...]) -> N
 
 def _row_addresses(table: Array) -> Column:
     """The address of each row, or of the one row that all share."""
-    first = table.ctypes.data
+    first = _address(table)
     return first if len(table) == 1 else first + table.strides[0] * np.arange(len(table))
 
 
@@ -141,13 +169,13 @@ def _history_columns(batch: Batch, held: list[Any]) -> tuple[Column, ...]:
 
 def _id_columns(history: Ids | list[Ids]) -> tuple[Column, Column]:
     if isinstance(history, list):
-        return [ids.ctypes.data if len(ids) else 0 for ids in history], list(map(len, history))
-    return history.ctypes.data if len(history) else 0, len(history)
+        return [_address(ids) if len(ids) else 0 for ids in history], list(map(len, history))
+    return _address(history) if len(history) else 0, len(history)
 
 
 def _tally_table(plan: Plan, tallies: Tallies, held: list[Any]) -> int:
     table = np.full((len(plan.program), 2), -1, np.int64)
     for index, pairs in tallies.items():
-        table[index] = pairs.ctypes.data, len(pairs)
+        table[index] = _address(pairs), len(pairs)
     held.append(table)
-    return table.ctypes.data
+    return _address(table)

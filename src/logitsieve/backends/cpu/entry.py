@@ -1,5 +1,6 @@
 """The compiled entry point, and its cache on disk."""
 
+import contextlib
 import functools
 import hashlib
 import sys
@@ -22,7 +23,7 @@ from logitsieve.backends.cpu.row import row_at
 DONE = -1
 """As the row to start from: take the next free one. As the result: no rows are left."""
 
-Entry = Callable[[Any, Any, Any, int], int]
+Entry = Callable[[Any, int, int, int], int]
 
 
 def _source_digest() -> str:
@@ -33,21 +34,21 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def _define(digest: str) -> Entry:
-    def run_rows(logits: Any, table: Any, workspace: Any, index: int) -> int:
+def _define(digest: str, precision: np.dtype[Any]) -> Entry:
+    cell = precision.type
+
+    def run_rows(first_row: Any, table: int, workspace: int, index: int) -> int:
         """Run rows until none is left, or return the one that needs a larger workspace."""
         digest  # noqa: B018 (Numba keys its cache on the values that a function closes over)
-        base = np.int64(table.ctypes.data)
-        call, row = call_at(base), row_at(np.int64(workspace.ctypes.data), workspace)
+        call, row = call_at(table), row_at(workspace, cell(0))
         while True:
             if index == DONE:
-                index = fetch_and_increment(int64s_at(base))
+                index = fetch_and_increment(int64s_at(table))
             if index >= call.rows:
                 return DONE
-            job = job_at(base + CALL_BYTES + index * JOB_BYTES)
+            job = job_at(table + CALL_BYTES + index * JOB_BYTES)
             row.out_of_room = 0
-            source = np.int64(logits.ctypes.data) + index * logits.strides[0]
-            token = run_row(row, call, job, source)
+            token = run_row(row, call, job, np.int64(first_row.ctypes.data) + index * call.stride)
             if row.out_of_room:
                 return index
             job.token, index = token, DONE
@@ -73,24 +74,19 @@ _compiling = threading.Lock()
 
 
 @functools.cache
-def _compile(precision: np.dtype[Any]) -> Entry:
-    signature = types.int64(
-        types.Array(types.uint8, 2, "A", readonly=True),
-        types.int64[::1],
-        numba.from_dtype(precision)[::1],
-        types.int64,
-    )
-    dispatcher = numba.njit(nogil=True, **ENTRY_OPTIONS)(_define(_source_digest()))
-    try:
+def _compile(precision: np.dtype[Any]) -> tuple[Entry, Any]:
+    """The compiled function, and the dispatcher that keeps its code alive."""
+    dispatcher = numba.njit(nogil=True, **ENTRY_OPTIONS)(_define(_source_digest(), precision))
+    with contextlib.suppress(
+        RuntimeError
+    ):  # Nowhere is writable, not even the user's cache folder.
         dispatcher.enable_caching()
-    except RuntimeError:  # Nowhere is writable, not even the user's cache folder.
-        pass
+    row_bytes = types.Array(types.uint8, 1, "C", readonly=True)
     with event.install_listener("numba:compile", _CompileNotice()):
-        dispatcher.compile(signature)
-    dispatcher.disable_compile()
-    return dispatcher
+        return dispatcher.compile((row_bytes, types.int64, types.int64, types.int64)), dispatcher
 
 
 def entry_for(precision: np.dtype[Any]) -> Entry:
+    """Calling this goes past Numba's type checks, so the first argument must be a uint8 row."""
     with _compiling:
-        return _compile(precision)
+        return _compile(precision)[0]

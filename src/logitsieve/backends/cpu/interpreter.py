@@ -15,7 +15,7 @@ from logitsieve.backends.cpu.layout import (
     LOGPROB,
     PICK,
     RAW_LOGPROB,
-    SCORE,
+    SCORE_AND_RAW,
     WHOLE_ROW,
     Call,
     Job,
@@ -121,7 +121,7 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     raw_top, raw_log_total = top_cell(row), 0.0
     if abs(raw_top) == INF:
         return -INFINITE if raw_top > 0 else -ALL_MASKED
-    if call.wanted == SCORE:
+    if call.wanted == SCORE_AND_RAW:
         raw_log_total = normaliser(row)[1]
 
     length = job.program.length

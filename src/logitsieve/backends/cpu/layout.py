@@ -15,7 +15,7 @@ from logitsieve.backends.cpu.memory import (
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
 
 # What a call wants for each row.
-PICK, SCORE, WHOLE_ROW = 0, 1, 2
+PICK, SCORE, SCORE_AND_RAW, WHOLE_ROW = 0, 1, 2, 3
 
 # Where a feedback op wants the token's probability taken.
 BEFORE, AFTER = 0, 1
@@ -94,6 +94,8 @@ class Call(Struct):
     next_row: int
     """Threads take rows by incrementing this."""
     rows: int
+    stride: int
+    """The bytes from one row's logits to the next."""
     vocabulary: int
     storage: int
     wanted: int

@@ -135,10 +135,10 @@ def caster(declared: type[_T]) -> Callable[[int], _T]:
 
 
 def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
-    """Like `caster`, for types that hold `Cells`. A second argument shows their precision."""
+    """Like `caster`, for types that hold `Cells`. A second argument, cells or one cell, is a sample."""
 
     def at(_: Any, address: Any, like: Any) -> Any:
-        return _numba_type(declared, like.dtype)(types.int64, like), _from_address
+        return _numba_type(declared, getattr(like, "dtype", like))(types.int64, like), _from_address
 
     return cast(Callable[[int, Any], _T], intrinsic(at))
 

@@ -4,9 +4,12 @@ import math
 
 import numpy as np
 
+from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.layout import Job
-from logitsieve.backends.cpu.row import Row
+from logitsieve.backends.cpu.memory import advance
+from logitsieve.backends.cpu.row import INF, Row
+from logitsieve.backends.cpu.vectors import INT32, LANES, SINGLE, Block, Vector, on_block
 from logitsieve.stream import (
     BLOCK,
     BLOCK_NOISE,
@@ -15,13 +18,14 @@ from logitsieve.stream import (
     MULTIPLIERS,
     ROUNDS,
     TOKEN_NOISE,
+    WORD,
 )
 
-u32, u64, f32 = np.uint32, np.uint64, np.float32
+u32, u64 = np.uint32, np.uint64
 
 LN_2 = math.log(2)
-# The float32 bias, U's 2**-32 and the block's 1/128; and slack that covers every rounding.
-_LOG2_OFFSET = 127 + 32 + 7 + 0.002
+# The float32 bias, 31 bits of the word and the block's 1/128; and slack that covers every rounding.
+_LOG2_OFFSET = 127 + 31 + 7 + 0.002
 
 
 @kernel
@@ -59,14 +63,30 @@ def own_uniform(job: Job, token: int) -> float:
     return uniform(philox(job.seed, token, job.step, job.lane, TOKEN_NOISE)[0])
 
 
+@on_block()
+def _write_reaches(out: Block, first: Vector, seed: Vector, step: Vector, lane: Vector) -> None:
+    """Philox for 128 blocks. Words sit in 64-bit lanes, whose upper halves may hold anything."""
+
+    def reach(index: Vector) -> Vector:
+        c0, c1, c2, c3 = index, step, lane, index.like(BLOCK_NOISE)
+        k0, k1 = seed, seed >> 32
+        for _ in range(ROUNDS):
+            a, b = ((c & WORD).integer_times(m) for c, m in zip((c0, c2), MULTIPLIERS, strict=True))
+            c0, c1, c2, c3 = (b >> 32) ^ c1 ^ k0, b, (a >> 32) ^ c3 ^ k1, a
+            k0, k1 = k0.integer_add(KEY_STEPS[0]), k1.integer_add(KEY_STEPS[1])
+        half = (c0.convert("trunc", INT32) >> 1).convert("sitofp", SINGLE) + 0.25
+        log2 = half.convert("bitcast", INT32).convert("sitofp", SINGLE)
+        return log2.times_plus(-LN_2 * 2.0**-23, LN_2 * _LOG2_OFFSET)
+
+    out.store(reach(first.integer_add(first.counting(at))) for at in range(0, BLOCK, LANES))
+
+
 @kernel
 def find_reaches(row: Row, job: Job) -> None:
-    """Bound `-log(noise)` from above in every block, without a logarithm.
+    """Bound `-log(noise)` from above in every block that may race, without a logarithm.
 
     E(w) is at least U(w), and a float's bits, read as an integer, bound its log2 from below.
     """
-    reaches, seed, step, lane = row.reaches, job.seed, job.step, job.lane
-    for block in range(row.blocks):
-        word = philox(seed, block, step, lane, BLOCK_NOISE)[0]
-        bits = f32(f32(u32(word)) + f32(0.5)).view(np.int32)
-        reaches[block] = (f32(_LOG2_OFFSET) - f32(bits) * f32(2.0**-23)) * f32(LN_2)
+    for start in range(0, row.blocks, BLOCK):
+        if row.size or blocks.peak_up_to(advance(row.peaks, start), INF) >= row.low:
+            _write_reaches(advance(row.reaches, start), start, job.seed, job.step, job.lane)

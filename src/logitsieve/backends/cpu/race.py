@@ -70,14 +70,19 @@ def race(
             continue
         cells = block_of(row, block)
         least, leader = block_noise(job, block)
+        reach = -math.log(least)
         # Rounding this to the nearest cell cannot pass over a cell that is above it.
         needed = max(low, cell + (best - start - reaches[block]) / per_cell)
         first, second = blocks.members(cells, needed, row.high)
-        while first | second:
-            place, first, second = pop_member(first, second)
+        # The leader goes first: on a flat row, it rules out all the others.
+        place, is_due = leader % BLOCK, low <= cells[leader % BLOCK] <= row.high
+        while is_due or first | second:
+            if not is_due:
+                place, first, second = pop_member(first, second)
             token, value = block * BLOCK + place, logit_of(row, np.float64(cells[place]))
-            if value > floor or (value == floor and token < floor_id):
-                score = score_of(job, token, (value - top) / temperature, least, leader, best)
+            gap, is_due = (value - top) / temperature, False
+            if gap + reach > best and (value > floor or (value == floor and token < floor_id)):
+                score = score_of(job, token, gap, least, leader, best)
                 if score > best:
                     best, winner, winning = score, token, value
     return winner, winning

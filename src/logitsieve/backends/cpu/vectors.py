@@ -12,13 +12,16 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 
 from logitsieve.backends.cpu.compiling import native
 from logitsieve.stream import BLOCK
 
-LANES = 16
+# On a processor without 512-bit registers, wider vectors only make LLVM spill and shuffle.
+LANES = 16 if "+avx512f" in get_host_cpu_features() else 8
+_UNROLL = 2
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
 # Coefficients of 2**x on [-0.5, 0.5]. Both start at exactly 1, so equal logits weigh exactly 1.
 _EXP2_SINGLE = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
@@ -53,6 +56,10 @@ class Vector:
             return other.to(self.element)
         return Vector.filled(self.builder, self.element(other))
 
+    def counting(self, start: int) -> "Vector":
+        """The numbers from `start` up, as this vector's type."""
+        return Vector(self.builder, self.value.type(list(range(start, start + LANES))))
+
     def convert(self, instruction: str, element: Any) -> "Vector":
         return self.emit(instruction, self.value, ir.VectorType(element, LANES))
 
@@ -67,8 +74,12 @@ class Vector:
     __gt__, __ge__ = _binary("fcmp_ordered", ">"), _binary("fcmp_ordered", ">=")
     __lt__, __le__ = _binary("fcmp_ordered", "<"), _binary("fcmp_ordered", "<=")
     __and__, __or__, __lshift__ = _binary("and_"), _binary("or_"), _binary("shl")
+    __xor__, __rshift__, integer_times = _binary("xor"), _binary("lshr"), _binary("mul")
     integer_add, integer_equals = _binary("add"), _binary("icmp_unsigned", "==")
     either_is_nan = _binary("fcmp_unordered", "uno")
+
+    def is_negative(self) -> "Vector":
+        return self.emit("icmp_signed", "<", self.value, self.like(0).value)
 
     def where(self, condition: "Vector", otherwise: Any) -> "Vector":
         return self.emit("select", condition.value, self.value, self.like(otherwise).value)
@@ -86,14 +97,14 @@ class Vector:
         operands = (self.value, self.like(factor).value, self.like(term).value)
         return Vector(self.builder, self._call("fmuladd", self.value.type, *operands))
 
-    def exp2(self) -> "Vector":
-        """2**x for x in [-120, 0], to about 2e-7 in float32. Other lanes get garbage."""
+    def exp2(self, rate: Any) -> "Vector":
+        """2**x for x = self * rate in [-120, 0], to 2e-7 in float32. Other lanes get garbage."""
         single = self.element == SINGLE
         fraction_bits, integer = (23, INT32) if single else (52, INT64)
         # Adding this rounds x to a whole number, which is left in the low bits.
         rounder = 1.5 * 2.0**fraction_bits
-        rounded = self + rounder
-        part = self - (rounded - rounder)
+        rounded = self.times_plus(rate, rounder)
+        part = self.times_plus(rate, self.like(rounder) - rounded)
         *terms, last = _EXP2_SINGLE if single else _EXP2_DOUBLE
         power = self.like(last)
         for term in reversed(terms):
@@ -120,6 +131,13 @@ class Vector:
         return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(LANES)), INT64)
 
 
+def _do_not_unroll(module: Any) -> Any:
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    node = ir.MDValue(module, [hint], name=str(len(module.metadata)))
+    node.operands = (node, hint)  # LLVM knows a loop's metadata by its pointing to itself.
+    return node
+
+
 class Block:
     """A pointer to `BLOCK` numbers in a kernel that is being built."""
 
@@ -133,6 +151,38 @@ class Block:
     def __iter__(self) -> Iterator[Vector]:
         return (Vector(self.builder, self.builder.load(at, align=1)) for at in self._places())
 
+    def filled(self, value: float) -> Vector:
+        return Vector.filled(self.builder, self.element(value))
+
+    def fold(self, step: Callable[..., tuple[Vector, ...]], *starts: Vector) -> list[Vector]:
+        """Run `sums = step(vector, *sums)` over the block.
+
+        It is a real loop: unrolled, LLVM interleaves the steps and runs out of registers.
+        """
+        builder, entry = self.builder, self.builder.block
+        loop, end = builder.append_basic_block("fold"), builder.append_basic_block("folded")
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        index, *carried = phis = [
+            builder.phi(kind) for kind in (INT64, *(s.value.type for s in starts))
+        ]
+        sums = tuple(Vector(builder, phi) for phi in carried)
+        for offset in range(_UNROLL):
+            place = builder.gep(self._first, [builder.add(index, INT64(offset))])
+            sums = step(Vector(builder, builder.load(place, align=1)), *sums)
+        following = builder.add(index, INT64(_UNROLL))
+        firsts, laters = (
+            (INT64(0), *(s.value for s in starts)),
+            (following, *(s.value for s in sums)),
+        )
+        for phi, first, later in zip(phis, firsts, laters, strict=True):
+            phi.add_incoming(first, entry)
+            phi.add_incoming(later, loop)
+        more = builder.icmp_signed("<", following, INT64(BLOCK // LANES))
+        builder.cbranch(more, loop, end).set_metadata("llvm.loop", _do_not_unroll(builder.module))
+        builder.position_at_end(end)
+        return list(sums)
+
     def scalar(self, index: int) -> Any:
         return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)
 
@@ -141,22 +191,14 @@ class Block:
             self.builder.store(vector.to(self.element).value, place, align=1)
 
 
-def total(vectors: Iterable[Vector]) -> Any:
-    return functools.reduce(Vector.__add__, vectors).reduce("fadd")
-
-
 def largest(vectors: Iterable[Vector]) -> Any:
     return functools.reduce(Vector.max, vectors).reduce("fmax")
-
-
-def smallest(vectors: Iterable[Vector]) -> Any:
-    return functools.reduce(Vector.min, vectors).reduce("fmin")
 
 
 def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make a function of `Block`s and `Vector`s callable from kernels, with these result types.
 
-    A pointer argument arrives as a `Block`, and a number as a float64 `Vector` filled with it.
+    A pointer argument arrives as a `Block`, and a number as a `Vector` filled with it.
     """
     returned = types.void if not results else types.Tuple(results) if results[1:] else results[0]
 
@@ -174,7 +216,9 @@ def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
             return context.make_tuple(builder, returned, values) if results[1:] else values
 
         def typer(_: Any, *given: Any) -> Any:
-            kinds = [kind if isinstance(kind, types.CPointer) else types.float64 for kind in given]
+            kinds = [
+                types.float64 if kind == types.float32 else types.unliteral(kind) for kind in given
+            ]
             return returned(*kinds), build
 
         return native(function, typer)

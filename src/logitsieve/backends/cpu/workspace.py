@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.backends.cpu.entry import entry_for
+from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES
 from logitsieve.backends.cpu.row import Row
 from logitsieve.limits import MAX_STAGES
 from logitsieve.stream import BLOCK
@@ -35,7 +36,7 @@ class Workspace:
             "divisors": MAX_STAGES * 8,
             "homes": blocks * 8,
             "peaks": _round_up(blocks, BLOCK) * cell,
-            "reaches": blocks * 4,
+            "reaches": _round_up(blocks, BLOCK) * 4,
             "ids": capacity * 4,
             "values": capacity * 8,
             "weights": capacity * 8,
@@ -55,7 +56,7 @@ class Workspace:
             # This follows the vocabulary and not the capacity, which differs between threads.
             "short": usual_capacity(vocabulary) // 2,
         }
-        base = self.memory.ctypes.data
+        self.address = base = self.memory.ctypes.data
         end = base + Row.size_in_bytes()
         for name, size in sizes.items():
             fields[name] = start = _round_up(end, _CACHE_LINE)
@@ -63,6 +64,10 @@ class Workspace:
         struct.pack_into(Row.format(), self.memory, 0, *(fields.get(n, 0) for n in Row.names()))
         nothing = int(fields["nothing"] - base) // cell
         self.memory[nothing : nothing + BLOCK] = -np.inf
+
+        # The table of a call with one row, which is not worth making anew each time.
+        table = np.empty((CALL_BYTES + JOB_BYTES) // 8, np.int64)
+        self.table, self.table_address = memoryview(table), table.ctypes.data
 
 
 class _Local(threading.local):
@@ -74,7 +79,11 @@ _local = _Local()
 
 def workspace_for(vocabulary: int, precision: np.dtype[Any]) -> Workspace:
     workspace = _local.workspace
-    if workspace is None or workspace.vocabulary != vocabulary or workspace.precision != precision:
+    if (
+        workspace is None
+        or workspace.vocabulary != vocabulary
+        or workspace.precision is not precision
+    ):
         workspace = _local.workspace = Workspace(vocabulary, precision, usual_capacity(vocabulary))
     return workspace
 
