@@ -1,29 +1,23 @@
 """Turn a language model's logits into the next token: exactly, quickly and reproducibly."""
 
-from logitsieve import classic, stages
-from logitsieve.chain import Chain, Context, Stage
-from logitsieve.explaining import Explanation, explain
-from logitsieve.results import Draw
-from logitsieve.sampler import Sampler
-from logitsieve.sampling import draw, logprobs, probs, sample
-from logitsieve.stages import *
-from logitsieve.syntax import parse
-from logitsieve.text import resolve_text
-
-__all__ = [
-    "Chain",
-    "Context",
-    "Draw",
-    "Explanation",
-    "Sampler",
-    "Stage",
-    "classic",
-    "draw",
-    "explain",
-    "logprobs",
-    "parse",
-    "probs",
-    "resolve_text",
-    "sample",
-]
-__all__ += stages.__all__
+from logitsieve import classic as classic
+from logitsieve.chain import Chain as Chain
+from logitsieve.chain import Context as Context
+from logitsieve.chain import Stage as Stage
+from logitsieve.explaining import Explanation as Explanation
+from logitsieve.explaining import explain as explain
+from logitsieve.results import Draw as Draw
+from logitsieve.sampler import Sampler as Sampler
+from logitsieve.sampling import draw as draw
+from logitsieve.sampling import logprobs as logprobs
+from logitsieve.sampling import probs as probs
+from logitsieve.sampling import sample as sample
+from logitsieve.stages.edit import *
+from logitsieve.stages.entropy import *
+from logitsieve.stages.feedback import *
+from logitsieve.stages.history import *
+from logitsieve.stages.rank import *
+from logitsieve.stages.scale import *
+from logitsieve.stages.threshold import *
+from logitsieve.syntax import parse as parse
+from logitsieve.text import resolve_text as resolve_text

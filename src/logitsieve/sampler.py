@@ -37,6 +37,11 @@ class Sampler:
     [0]
     """
 
+    _rows: list[Transcript]
+    _shape: Shape
+    _steps: int
+    _vocabulary: int
+
     def __init__(
         self,
         chain: Chains,
@@ -69,7 +74,7 @@ class Sampler:
     @property
     def seed(self) -> int | list[int]:
         """The seed in use, also when it came from fresh entropy."""
-        return self._seed if isinstance(self._seed, int) else self._seed.tolist()  # type: ignore[no-any-return]
+        return self._seed if isinstance(self._seed, int) else self._seed.tolist()
 
     @property
     def step(self) -> int:
@@ -163,8 +168,7 @@ class Sampler:
 
     def reset(self) -> None:
         """Go back to the prompt. The seed stays."""
-        self._rows: list[Transcript] = []
-        self._shape: Shape = ()
+        self._rows, self._shape = [], ()
         self._steps = self._vocabulary = 0
 
     def copy(self) -> Self:

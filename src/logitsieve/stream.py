@@ -3,6 +3,8 @@
 docs/stream.md defines it and says why it has this shape.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -21,7 +23,8 @@ Words = NDArray[np.uint64]
 
 def philox(seed: int, index: ArrayLike, step: int, lane: int, purpose: int) -> list[Words]:
     """The four 32-bit outputs of Philox4x32-10 for each index."""
-    c0, c1, c2, c3 = (np.asarray(word, np.uint64) for word in (index, step, lane, purpose))
+    counter: list[Any] = [np.asarray(word, np.uint64) for word in (index, step, lane, purpose)]
+    c0, c1, c2, c3 = counter
     k0, k1 = seed & WORD, seed >> 32
     for _ in range(ROUNDS):
         first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]

@@ -99,7 +99,7 @@ def _flat_ids(name: str, value: Any) -> Ids:
     if isinstance(value, list | tuple | range):
         ids = np.empty(len(value), np.int64)
         try:  # Several times as fast as NumPy on a list, and it refuses floats.
-            struct.pack_into(f"{len(ids)}q", ids, 0, *value)
+            struct.pack_into(f"{len(ids)}q", ids.data, 0, *value)
         except (struct.error, TypeError):
             if all(isinstance(token, numbers.Integral) for token in value):
                 raise ValueError(f"{name} holds a token id far outside the vocabulary") from None

@@ -76,7 +76,7 @@ def _lower(chain: Chain) -> tuple[Instruction, ...]:
 
 def _reads_history(op: Op) -> bool:
     if op.rule == "bias":
-        return op.count >= 0 or any(len(ids) > 1 for ids in op.sequences)
+        return op.k >= 0 or any(len(ids) > 1 for ids in op.sequences)
     return op.kind == Kind.EDIT
 
 

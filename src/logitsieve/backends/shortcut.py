@@ -26,7 +26,7 @@ def try_pick(
     seed = fresh_seed() if seed is None else seed
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**32):
         return None
-    shape = getattr(logits, "shape", ())
+    shape: Any = getattr(logits, "shape", ())
     if not (len(shape) == 1 or (len(shape) == 2 and shape[0] == 1)):
         return None
     if shape[-1] <= plan.largest_id or shape[-1] <= largest_id or shape[-1] == 0:

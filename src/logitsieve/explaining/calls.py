@@ -78,23 +78,29 @@ def _text_lookup(tokenizer: Any) -> Callable[[int], str | None]:
 def _explain_row(row: Batch, token: int, text_of: Callable[[int], str | None]) -> Explanation:
     steps = reference.walk(row)
     masking = next(steps)
-    model = current = Distribution(masking.before)
-    removed_at = np.where(masking.before > -np.inf, KEPT, NEVER_THERE).astype(np.int16)
+    # A copy, since the row may be a view of a buffer that the caller goes on to reuse.
+    model = current = Distribution(masking.before.copy())
+    removed_at = np.where(masking.before > -np.inf, np.int16(KEPT), np.int16(NEVER_THERE))
     reports: list[StageReport] = []
     for step in itertools.chain([masking], steps) if row.mask is not None else steps:
         changed = not np.array_equal(step.before, step.after)
         entering, current = current, Distribution(step.after) if changed else current
-        gone = step.after[entering.ids] == -np.inf
-        removed_at[entering.ids[gone]] = len(reports)
-        kept, lost = entering.probs[~gone], entering.probs[gone]
+        mass_removed, floor, ceiling = 0.0, None, None
+        if len(current.probs) < len(entering.probs):
+            gone = step.after[entering.ids] == -np.inf
+            removed_at[entering.ids[gone]] = len(reports)
+            kept, lost = entering.probs[~gone], entering.probs[gone]
+            mass_removed = float(lost.sum())
+            floor = float(kept.min()) if lost.min() <= kept.min() else None
+            ceiling = float(kept.max()) if lost.max() > kept.max() else None
         reports.append(
             StageReport(
                 stage="mask" if step.stage is None else str(step.stage),
-                kept=len(kept),
-                mass_removed=float(lost.sum()),
+                kept=len(current.probs),
+                mass_removed=mass_removed,
                 entropy=current.entropy,
-                floor=float(kept.min()) if len(lost) and lost.min() <= kept.min() else None,
-                ceiling=float(kept.max()) if len(lost) and lost.max() > kept.max() else None,
+                floor=floor,
+                ceiling=ceiling,
                 changed=changed,
                 note=_note(step),
             )

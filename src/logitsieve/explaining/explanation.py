@@ -61,7 +61,7 @@ class Explanation:
         )
 
     def tokens(self, top: int = SHOWN, include: Iterable[int] = ()) -> list[TokenReport]:
-        """The `top` likeliest tokens before the chain and after it, the one drawn, and `include`."""
+        """The `top` likeliest tokens before and after the chain, the one drawn, and `include`."""
         top = Count(0).check("top", top)
         ids = {*self._model.likeliest(top), *self._final.likeliest(top), self.token, *include}
         return sorted(map(self.about, ids), key=lambda report: report.rank)

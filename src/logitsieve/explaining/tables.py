@@ -3,8 +3,6 @@
 import html
 from typing import Any, NamedTuple
 
-from rich.cells import cell_len
-
 from logitsieve.terminal import visible
 
 Data = dict[str, Any]
@@ -97,6 +95,8 @@ def answer(data: Data, token_id: int) -> str:
 
 
 def _text_table(table: Table) -> str:
+    from rich.cells import cell_len  # Here, to keep it out of `import logitsieve`.
+
     widths = [max(map(cell_len, column)) for column in zip(*table.rows, strict=True)]
 
     def pad(index: int, cell: str) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from logitsieve.chain import Context, Floats, Stage
 from logitsieve.stages.op import Op
 from logitsieve.stages.parameters import Domain, Phrase, ids_of
+from logitsieve.stages.rowmath import survivors
 
 Selection = NDArray[np.intp] | NDArray[np.bool_]
 
@@ -78,7 +79,7 @@ class Cut(Builtin):
         """Choose among the surviving logits `x`, which are finite and in order of id."""
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        return keep_only(logits, self.keeps(logits[logits > -np.inf], context))
+        return keep_only(logits, self.keeps(survivors(logits), context))
 
 
 def keep_only(logits: Floats, chosen: Selection) -> Floats:

@@ -9,7 +9,7 @@ from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Biases, Count, Number, Phrase, Phrases, Tokens
-from logitsieve.stages.rowmath import LARGEST, affine, log_softmax
+from logitsieve.stages.rowmath import LARGEST, affine, log_softmax, replaced
 
 __all__ = ["Allow", "Ban", "Guidance", "LogitBias"]
 
@@ -24,7 +24,8 @@ def _add_biases(
     for (*before, token), amount in biases:
         if not before or history[-len(before) :].tolist() == before:
             total[token] = min(float(total[token]) + amount, LARGEST)
-    return np.where(total != 0, affine(logits, plus=total), logits)
+    ids = np.flatnonzero(total)
+    return replaced(logits, ids, affine(logits[ids], plus=total[ids]))
 
 
 @builtin
@@ -46,7 +47,7 @@ class LogitBias(Builtin):
 
     def lower(self) -> list[Op]:
         sequences, values = self._sequences(self.bias), tuple(self.bias.values())
-        return [Op(Kind.EDIT, "bias", count=-1, sequences=sequences, values=values)]
+        return [Op(Kind.EDIT, "bias", k=-1, sequences=sequences, values=values)]
 
 
 @builtin
@@ -74,7 +75,7 @@ class Ban(Builtin):
     def lower(self) -> list[Op]:
         sequences = self._sequences(self.ids)
         until, values = -1 if self.until is None else self.until, (-np.inf,) * len(sequences)
-        return [Op(Kind.EDIT, "bias", count=until, sequences=sequences, values=values)]
+        return [Op(Kind.EDIT, "bias", k=until, sequences=sequences, values=values)]
 
 
 @builtin

@@ -11,7 +11,15 @@ from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Cut, Selection, builtin
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Count, Flag, MinKeep, Number, Ties
-from logitsieve.stages.rowmath import entropy, gaps, log_softmax, ranking, shortest_prefix, softmax
+from logitsieve.stages.rowmath import (
+    entropy,
+    gaps,
+    log_softmax,
+    mean_gap,
+    ranking,
+    shortest_prefix,
+    softmax,
+)
 from logitsieve.stages.threshold import Threshold, log_or_minus_inf
 
 __all__ = ["Eta", "TopH", "Typical"]
@@ -38,7 +46,7 @@ class Typical(Cut):
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         # |-log p - H| equals |x - E[x]|, which stays accurate at any temperature.
-        distance = np.abs(gaps(x) - np.sum(softmax(x) * gaps(x)))
+        distance = np.abs(gaps(x) - mean_gap(x, softmax(x)))
         pool = np.arange(len(x)) if self.top_k is None else self._most_typical(distance, self.top_k)
         chosen = shortest_prefix(
             distance[pool],
@@ -56,7 +64,7 @@ class Typical(Cut):
     def lower(self) -> list[Op]:
         if self.mass == 1 and self.top_k is None:
             return []
-        op = Op(Kind.PREFIX, "typical", self.mass, count=self.top_k or 0, min_keep=self.min_keep)
+        op = Op(Kind.PREFIX, "typical", self.mass, k=self.top_k or 0, min_keep=self.min_keep)
         return [op._replace(keep_ties=self.ties == "keep", strict=self.strict)]
 
 
@@ -75,8 +83,9 @@ class Eta(Threshold):
     min_keep: MinKeep = 1
 
     def level(self, x: Floats, vocabulary: int) -> float:
-        least = min(self.e, math.sqrt(self.e) * math.exp(-entropy(x)))
-        return log_or_minus_inf(least / softmax(x).max())
+        p = softmax(x)
+        least = min(self.e, math.sqrt(self.e) * math.exp(-entropy(x, p)))
+        return log_or_minus_inf(least / p.max())
 
     def lower(self) -> list[Op]:
         return self._floor("eta", self.e) if self.e else []
@@ -107,4 +116,4 @@ class TopH(Cut):
         return order[: max(int(np.sum(share <= self.h)), self.min_keep)]
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.PREFIX, "top_h", self.h, count=self.candidates, min_keep=self.min_keep)]
+        return [Op(Kind.PREFIX, "top_h", self.h, k=self.candidates, min_keep=self.min_keep)]

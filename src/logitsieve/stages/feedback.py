@@ -9,7 +9,7 @@ from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Feedback, builtin, keep_only
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Count, Number
-from logitsieve.stages.rowmath import LARGEST, log_softmax, ranking, softmax
+from logitsieve.stages.rowmath import LARGEST, log_softmax, ranking, softmax, survivors
 
 __all__ = ["AdaptiveP", "Mirostat"]
 
@@ -50,7 +50,7 @@ class Mirostat(Feedback):
         return max(-LARGEST, min(state - self.eta * (surprise - self.tau), LARGEST))
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        x, mu = logits[logits > -np.inf], self.current(context)
+        x, mu = survivors(logits), self.current(context)
         order = ranking(x)
         if self.version == 1:
             count = _zipf_count(x[order], mu, len(logits))

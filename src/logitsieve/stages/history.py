@@ -14,7 +14,7 @@ from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import Builtin, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Count, Exempt, Number, Phrases, Sees, Window
-from logitsieve.stages.rowmath import affine
+from logitsieve.stages.rowmath import affine, replaced
 
 __all__ = ["DRY", "FrequencyPenalty", "NoRepeatNGram", "PresencePenalty", "RepetitionPenalty"]
 
@@ -41,10 +41,10 @@ class Historical(Builtin):
 class Penalty(Historical):
     exempt: Exempt
 
-    def _counts(self, logits: Floats, context: Context) -> Ids:
-        counts = np.bincount(self._seen(context), minlength=len(logits))
-        counts[list(self.exempt)] = 0
-        return counts
+    def _counts(self, context: Context) -> tuple[Ids, Ids]:
+        """The tokens to penalise, and how often each was seen."""
+        seen = self._seen(context)
+        return np.unique(seen[~np.isin(seen, list(self.exempt))], return_counts=True)
 
     def _penalty(self, rule: str, amount: float) -> list[Op]:
         return self._edit(rule, a=amount, sequences=self._sequences(self.exempt))
@@ -68,8 +68,11 @@ class RepetitionPenalty(Penalty):
     exempt: Exempt = ()
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        penalised = np.where(logits > 0, affine(logits, over=self.r), affine(logits, times=self.r))
-        return np.where(self._counts(logits, context) > 0, penalised, logits)
+        ids, _ = self._counts(context)
+        x = logits[ids]
+        return replaced(
+            logits, ids, np.where(x > 0, affine(x, over=self.r), affine(x, times=self.r))
+        )
 
     def lower(self) -> list[Op]:
         return self._penalty("repetition", self.r)
@@ -92,8 +95,8 @@ class FrequencyPenalty(Penalty):
     exempt: Exempt = ()
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        counts = self._counts(logits, context)
-        return np.where(counts > 0, affine(logits, plus=-self.f, repeats=counts), logits)
+        ids, counts = self._counts(context)
+        return replaced(logits, ids, affine(logits[ids], plus=-self.f, repeats=counts))
 
     def lower(self) -> list[Op]:
         return self._penalty("frequency", self.f)
@@ -116,7 +119,8 @@ class PresencePenalty(Penalty):
     exempt: Exempt = ()
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        return np.where(self._counts(logits, context) > 0, affine(logits, plus=-self.p), logits)
+        ids, _ = self._counts(context)
+        return replaced(logits, ids, affine(logits[ids], plus=-self.p))
 
     def lower(self) -> list[Op]:
         return self._penalty("presence", self.p)
@@ -159,9 +163,9 @@ class DRY(Historical):
         reach = min(_tokens_since_breaker(seen.tolist(), breakers), self._longest)
         lengths = repeat_lengths(seen, reach, len(logits))
         lengths[[ids[0] for ids in breakers if len(ids) == 1]] = -1
-        power = self.base ** np.maximum(lengths - self.allowed_length, 0)
-        penalised = affine(logits, plus=-self.multiplier, repeats=power)
-        return np.where(lengths >= self.allowed_length, penalised, logits)
+        ids = np.flatnonzero(lengths >= self.allowed_length)
+        power = self.base ** (lengths[ids] - self.allowed_length)
+        return replaced(logits, ids, affine(logits[ids], plus=-self.multiplier, repeats=power))
 
     def resolved(self, vocabulary: Vocabulary) -> Self:
         return self._with_ids("breakers", vocabulary.breakers)

@@ -17,13 +17,13 @@ class Kind(IntEnum):
 
 
 class Op(NamedTuple):
-    """One step of a lowered chain. `rule` names the formula, and `a` and `b` are its numbers."""
+    """One step of a lowered chain. `rule` names a formula; `a`, `b` and `k` are its numbers."""
 
     kind: Kind
     rule: str
     a: float = 0.0
     b: float = 0.0
-    count: int = 0
+    k: int = 0
     min_keep: int = 1
     keep_ties: bool = False
     strict: bool = False

@@ -29,7 +29,7 @@ class Greedy(Cut):
         return np.array([np.argmax(x)])
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.PREFIX, "top_k", count=1)]
+        return [Op(Kind.PREFIX, "top_k", k=1)]
 
 
 @builtin
@@ -53,7 +53,7 @@ class TopK(Cut):
 
     def lower(self) -> list[Op]:
         keep_ties = self.ties == "keep"
-        return [Op(Kind.PREFIX, "top_k", count=self.k, min_keep=self.min_keep, keep_ties=keep_ties)]
+        return [Op(Kind.PREFIX, "top_k", k=self.k, min_keep=self.min_keep, keep_ties=keep_ties)]
 
 
 @builtin

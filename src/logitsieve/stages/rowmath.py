@@ -1,5 +1,6 @@
 """The float64 arithmetic that the definitions are written in."""
 
+import math
 import sys
 
 import numpy as np
@@ -27,50 +28,87 @@ def affine(
 ) -> Floats:
     """`x * times / over + plus * repeats` without overflow. A removed token stays removed."""
     times, over, plus, repeats = (np.asarray(v, np.float64) for v in (times, over, plus, repeats))
-    alive = (x > -np.inf) & (plus > -np.inf)
+    removed = (x == -np.inf) | (plus == -np.inf)
     with np.errstate(all="ignore"):
-        result = x * times / over + plus * repeats
-        overflowed = alive & ~(np.abs(result) <= EDGE)
+        result = x * times
+        result /= over
+        result += plus * repeats
+        overflowed = ~(removed | ((result >= -EDGE) & (result <= EDGE)))
         if overflowed.any():
             small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
             excess = np.minimum(np.log(np.abs(small) / (EDGE * SHRINK * SHRINK)), MOST_EXCESS)
             squeezed = np.sign(small) * (EDGE + SQUEEZE * excess)
             rescued = np.where(excess > 0, squeezed, small / SHRINK / SHRINK)
             result = np.where(overflowed, rescued, result)
-    return np.where(alive, result, -np.inf)
+    result[removed] = -np.inf
+    return result
+
+
+def replaced(logits: Floats, ids: NDArray[np.intp], values: ArrayLike) -> Floats:
+    result = logits.copy()
+    result[ids] = values
+    return result
+
+
+def survivors(logits: Floats) -> Floats:
+    return logits if logits.min() > -np.inf else logits[logits > -np.inf]
 
 
 def gaps(x: Floats) -> Floats:
     """`x - max(x)`, finite for every survivor."""
+    top = float(x.max())
+    if top < 1e290:  # Too small to push any float64 over the edge.
+        return x - top
     with np.errstate(over="ignore"):
-        return np.where(x > -np.inf, np.maximum(x - x.max(), -LARGEST), -np.inf)
+        return np.where(x > -np.inf, np.maximum(x - top, -LARGEST), -np.inf)
 
 
 def weights(x: Floats) -> Floats:
     """Probabilities, scaled so that the largest is 1."""
+    result = gaps(x)
     with np.errstate(under="ignore"):
-        return np.exp(gaps(x))
+        return np.exp(result, out=result)
 
 
 def softmax(x: Floats) -> Floats:
-    w = weights(x)
+    result = weights(x)
     with np.errstate(under="ignore"):
-        return w / float(w.sum())
+        result /= result.sum()
+    return result
 
 
 def log_softmax(x: Floats) -> Floats:
-    return gaps(x) - float(np.log(weights(x).sum()))
+    log_total, result = np.log(weights(x).sum()), gaps(x)
+    result -= log_total
+    return result
 
 
-def entropy(x: Floats) -> float:
-    """The entropy in nats of the softmax of finite logits."""
+def mean_gap(x: Floats, p: Floats) -> float:
+    """The expected `x - max(x)`, for finite logits and their softmax."""
+    terms = gaps(x)
     with np.errstate(under="ignore"):
-        return 0.0 - float(np.sum(softmax(x) * log_softmax(x)))
+        terms *= p
+    return float(terms.sum())
+
+
+def entropy(x: Floats, p: Floats) -> float:
+    """The entropy in nats, for finite logits and their softmax."""
+    return 0.0 - math.log(p.max()) - mean_gap(x, p)
+
+
+def rising(keys: Floats) -> NDArray[np.intp]:
+    """Positions by rising key, and the lower position first among equal keys."""
+    # This equals a stable argsort, which NumPy does not vectorise and takes thrice as long over.
+    order = np.argsort(keys)
+    ordered = keys[order]
+    order[1:] += np.cumsum(ordered[1:] != ordered[:-1]) << 32
+    order.sort()
+    return order & (2**32 - 1)
 
 
 def ranking(x: Floats) -> NDArray[np.intp]:
-    """Positions by falling logit. The sort is stable, so equal logits rank by lower id."""
-    return np.argsort(-x, kind="stable")
+    """Positions by falling logit. Equal logits rank by lower id."""
+    return rising(-x)
 
 
 def shortest_prefix(
@@ -83,7 +121,7 @@ def shortest_prefix(
     keep_ties: bool = False,
 ) -> NDArray[np.intp]:
     """Positions by rising key, until they hold `count` tokens and `mass` of softmax(`logits`)."""
-    order = np.argsort(keys, kind="stable")
+    order = rising(keys)
     if logits is not None:
         # Dividing after the sum keeps 7 of 100 equal tokens at exactly 0.07.
         running = np.cumsum(weights(logits)[order])

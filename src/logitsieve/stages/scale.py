@@ -3,14 +3,12 @@
 import math
 from typing import Annotated
 
-import numpy as np
-
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, builtin
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Number
 from logitsieve.stages.rank import Greedy
-from logitsieve.stages.rowmath import affine, entropy
+from logitsieve.stages.rowmath import affine, entropy, softmax, survivors
 
 __all__ = ["DynamicTemperature", "Temperature"]
 
@@ -62,10 +60,10 @@ class DynamicTemperature(Builtin):
             )
 
     def _temperature(self, logits: Floats) -> float:
-        x = logits[logits > -np.inf]
+        x = survivors(logits)
         if len(x) == 1:
             return 1.0
-        flatness = min(entropy(x) / math.log(len(x)), 1.0)
+        flatness = min(entropy(x, softmax(x)) / math.log(len(x)), 1.0)
         temperature = self.low + (self.high - self.low) * math.pow(flatness, self.exponent)
         return max(temperature, min(self.high, COLDEST))
 

@@ -11,7 +11,7 @@ from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, builtin, keep_only
 from logitsieve.stages.op import Kind, Op
 from logitsieve.stages.parameters import Flag, MinKeep, Number
-from logitsieve.stages.rowmath import gaps, ranking, softmax
+from logitsieve.stages.rowmath import gaps, ranking, softmax, survivors
 
 __all__ = ["Epsilon", "MinP", "PLess", "TopA", "TopNSigma"]
 
@@ -26,7 +26,7 @@ class Threshold(Builtin):
         """The lowest logit to keep, relative to the largest of the survivors `x`."""
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        x = logits[logits > -np.inf]
+        x = survivors(logits)
         passed = gaps(x) >= min(self.level(x, len(logits)), 0.0)
         enough = passed.sum() >= self.min_keep
         return keep_only(logits, passed if enough else ranking(x)[: self.min_keep])

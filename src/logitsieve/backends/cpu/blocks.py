@@ -6,7 +6,8 @@ Logits outside it count as removed.
 
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from logitsieve.backends.cpu.vectors import (
     Block,
     Vector,
     largest,
+    loop,
     on_block,
 )
 from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
@@ -35,7 +37,7 @@ def peak_and_nan(block: Block) -> Any:
     for a, b in zip(vectors, vectors, strict=True):
         peaks.append(a.max(b))
         nans.append(a.either_is_nan(b).convert("sext", INT32))
-    return largest(peaks), functools.reduce(Vector.__or__, nans).is_negative().bits()
+    return largest(peaks), functools.reduce(operator.or_, nans).is_negative().bits()
 
 
 @on_block(float64)
@@ -107,6 +109,11 @@ def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector
 
 
 @on_block()
+def copy(block: Block, out: Block) -> None:
+    out.store(block)
+
+
+@on_block()
 def copy_within(block: Block, out: Block, low: Vector, high: Vector) -> None:
     out.store(x.where(x.within(low, high), -math.inf) for x in block)
 
@@ -149,22 +156,36 @@ def widen_float16(halves: Block, out: Block) -> None:
     out.store(map(widen, halves))
 
 
-def _store_survivors(out: Block, results: Iterable[tuple[Vector, Vector]]) -> None:
-    """Store each result where its condition holds, kept finite, and -inf elsewhere."""
+def _rewrite(
+    block: Block, out: Block, low: Vector, high: Vector, formula: Callable[[Vector, Any], Vector]
+) -> Any:
+    """Write `formula(x, index)`, kept finite, for the window's values and -inf for the others.
+
+    Returns the least and the most that were written for the window.
+    """
     lowest = float(np.finfo(np.float32 if out.element == SINGLE else np.float64).min)
-    out.store(y.to(out.element).max(lowest).where(alive, -math.inf) for y, alive in results)
+
+    def step(index: Any, least: Vector, most: Vector) -> tuple[Vector, ...]:
+        x = block.load(index)
+        y, inside = formula(x, index).to(out.element).max(lowest), x.within(low, high)
+        out.put(index, written := y.where(inside, -math.inf))
+        return least.min(y.where(inside, math.inf)), most.max(written)
+
+    least, most = loop(step, out.filled(math.inf), out.filled(-math.inf))
+    return least.reduce("fmin"), most.reduce("fmax")
 
 
-@on_block()
+@on_block(float64, float64)
 def write_shifted(
     block: Block, out: Block, low: Vector, high: Vector, top: Vector, scale: Vector, shift: Vector
-) -> None:
+) -> Any:
     """Write `(x - top) * scale + shift`, worked out in float64."""
-    results = (((x.to(DOUBLE) - top).times_plus(scale, shift), x.within(low, high)) for x in block)
-    _store_survivors(out, results)
+    return _rewrite(
+        block, out, low, high, lambda x, _: (x.to(DOUBLE) - top).times_plus(scale, shift)
+    )
 
 
-@on_block()
+@on_block(float64, float64)
 def write_guided(
     block: Block,
     negative: Block,
@@ -177,19 +198,21 @@ def write_guided(
     negative_top: Vector,
     negative_shift: Vector,
     guidance: Vector,
-) -> None:
+) -> Any:
     """Guidance in float64. The shifts turn gaps from the tops into log-probabilities."""
+    against = guidance.like(1.0) - guidance
+    slope, offset = guidance * scale, guidance * shift + against * negative_shift
 
-    def guide(x: Vector, other: Vector) -> tuple[Vector, Vector]:
-        own = (x.to(DOUBLE) - top).times_plus(scale, shift)
-        against = other.to(DOUBLE) - negative_top + negative_shift
-        guided = (own - against).times_plus(guidance, against)
-        return guided.where(other.to(DOUBLE) > -math.inf, own), x.within(low, high)
+    def guide(x: Vector, index: Any) -> Vector:
+        other = negative.load(index)
+        pull = (other.to(DOUBLE) - negative_top).times_plus(against, offset)
+        guided = (x.to(DOUBLE) - top).times_plus(slope, pull).to(x.element)
+        return guided.where(other > -math.inf, (x - top).times_plus(scale, shift))
 
-    _store_survivors(out, map(guide, block, negative))
+    return _rewrite(block, out, low, high, guide)
 
 
-@on_block()
+@on_block(float64, float64)
 def write_bump(
     block: Block,
     out: Block,
@@ -199,13 +222,13 @@ def write_bump(
     rate: Vector,
     top_probability: Vector,
     aim: Vector,
-) -> None:
+) -> Any:
     """AdaptiveP's new logits."""
+    slope, offset = top_probability * (1 / WIDTH), aim * (-1 / WIDTH)
 
-    def bump(x: Vector) -> tuple[Vector, Vector]:
-        probability = ((x - top) * rate).max(-60.0).exp2(1.0) * top_probability
-        miss = (probability - aim) * (1 / WIDTH)
+    def bump(x: Vector, _: Any) -> Vector:
+        miss = ((x - top) * rate).max(-60.0).exp2(1.0).times_plus(slope, offset)
         u = miss.max(x.like(0.0) - miss)
-        return (u * u / (u + 1.0)).times_plus(-SHARPNESS, PEAK), x.within(low, high)
+        return (miss * miss / (u + 1.0)).times_plus(-SHARPNESS, PEAK)
 
-    _store_survivors(out, map(bump, block))
+    return _rewrite(block, out, low, high, bump)

@@ -25,10 +25,10 @@ MOST_PASSES = 64
 
 
 class Goal(NamedTuple):
-    """A prefix is long enough when it has `count` tokens and the `share` of `total` weight."""
+    """A prefix is long enough when it has so many `tokens` and the `share` of `total` weight."""
 
     centre: float
-    count: int
+    tokens: int
     share: float
     """Negative if weight does not matter."""
     strict: int
@@ -39,7 +39,7 @@ class Goal(NamedTuple):
 class Span(NamedTuple):
     least: float
     most: float
-    count: int
+    tokens: int
     mass: float
 
 
@@ -51,7 +51,7 @@ def key_of(goal: Goal, value: float) -> float:
 @kernel
 def is_enough(goal: Goal, count: int, mass: float) -> bool:
     share = mass / goal.total
-    return count >= goal.count and (share > goal.share if goal.strict else share >= goal.share)
+    return count >= goal.tokens and (share > goal.share if goal.strict else share >= goal.share)
 
 
 @kernel
@@ -65,7 +65,7 @@ def measure(row: Row, goal: Goal, least: float, most: float, start: int, stop: i
 
 @kernel
 def level_of_peaks(row: Row, wanted: int) -> float:
-    """A logit that the peaks of about `wanted` blocks reach, and no fewer if there are that many."""
+    """A logit that the peaks of a few more than `wanted` blocks reach, or of all there are."""
     level, ceiling = row.low, top_cell(row)
     probe = level
     for _ in range(12):
@@ -93,10 +93,13 @@ def bracket(row: Row, goal: Goal) -> tuple[Span, Span, bool]:
     by_rank = goal.centre == BY_RANK
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, -1, 0.0)
     inner_key = -goal.top if by_rank else 0.0
-    opened, stalled = max(min(goal.count, row.blocks), 0 if goal.share < 0 else FIRST_BLOCKS), False
+    opened, stalled = (
+        max(min(goal.tokens, row.blocks), 0 if goal.share < 0 else FIRST_BLOCKS),
+        False,
+    )
     for _ in range(MOST_PASSES):
         far_key = max(key_of(goal, outer.least), key_of(goal, outer.most))
-        if outer.count >= 0:
+        if outer.tokens >= 0:
             key = inner_key / 2 + far_key / 2
         elif opened < 4 * row.blocks:  # Reach down from the top, where few blocks are opened.
             level = level_of_peaks(row, opened)
@@ -110,13 +113,17 @@ def bracket(row: Row, goal: Goal) -> tuple[Span, Span, bool]:
             most = -above(-most) if key_of(goal, most) == far_key else most
         probe = measure(row, goal, max(least, outer.least), min(most, outer.most), 0, row.blocks)
 
-        if is_enough(goal, probe.count, probe.mass) or (key == INF and outer.count < 0):
-            outer, stalled = probe, probe.count == outer.count
+        if is_enough(goal, probe.tokens, probe.mass) or (key == INF and outer.tokens < 0):
+            outer, stalled = probe, probe.tokens == outer.tokens
         elif stalled:
-            return probe, outer, outer.count - probe.count > BAND
+            return probe, outer, outer.tokens - probe.tokens > BAND
         else:
-            inner, inner_key, stalled = probe, key, outer.count >= 0 and probe.count == inner.count
-        if outer.count >= 0 and outer.count - inner.count <= BAND:
+            inner, inner_key, stalled = (
+                probe,
+                key,
+                outer.tokens >= 0 and probe.tokens == inner.tokens,
+            )
+        if outer.tokens >= 0 and outer.tokens - inner.tokens <= BAND:
             break
     return inner, outer, False
 
@@ -127,12 +134,12 @@ def split_tie(row: Row, goal: Goal, inner: Span, outer: Span) -> tuple[int, int,
 
     Returns their range, and `inner` with the tied tokens of earlier blocks added to its sums.
     """
-    start, stop, count, mass = 0, row.blocks, inner.count, inner.mass
+    start, stop, count, mass = 0, row.blocks, inner.tokens, inner.mass
     while stop - start > math.ceil(BAND / BLOCK):
         middle = (start + stop) // 2
         wide = measure(row, goal, outer.least, outer.most, start, middle)
         narrow = measure(row, goal, inner.least, inner.most, start, middle)
-        more_count, more_mass = count + wide.count - narrow.count, mass + wide.mass - narrow.mass
+        more_count, more_mass = count + wide.tokens - narrow.tokens, mass + wide.mass - narrow.mass
         if is_enough(goal, more_count, more_mass):
             stop = middle
         else:

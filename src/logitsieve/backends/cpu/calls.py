@@ -17,7 +17,7 @@ from logitsieve.backends.outcome import TOSS, Scores
 from logitsieve.backends.program import Plan
 from logitsieve.chain import Ids
 
-_FORMATS = {
+_FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
     FLOAT32: (layout.NATIVE, FLOAT32),
     FLOAT64: (layout.NATIVE, FLOAT64),
     FLOAT16: (layout.HALF, FLOAT32),
@@ -55,8 +55,8 @@ def score(batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = Fa
     tokens = _run(
         batch, layout.SCORE_AND_RAW if raw else layout.SCORE, coins, out, tokens, top, slots
     )
-    ids: Array
-    ids = values = out[:, first_pair + 1 :: 2]
+    values = out[:, first_pair + 1 :: 2]
+    ids: Any = values  # Both are empty without `top`.
     if top:
         ids = np.maximum(out[:, first_pair::2], -1).astype(np.int64)
         order = np.arange(batch.size)[:, None], np.lexsort((ids, -values))
@@ -95,7 +95,7 @@ def _run(
     )
     columns = (
         layout.DRAW if tokens is None else tokens,
-        address_of_program(plan) if type(plan) is Plan else list(map(address_of_program, plan)),
+        list(map(address_of_program, plan)) if isinstance(plan, list) else address_of_program(plan),
         batch.seed,
         batch.step,
         batch.lane,
@@ -110,8 +110,8 @@ def _run(
         _fill(table, header, columns)
         pool.share(functools.partial(_work, batch, precision, table, held), rows, batch.vocabulary)
     else:
-        single = [column if type(column) is int else column[0] for column in columns]
-        _ONE_JOB.pack_into(table, 0, *header, *single)
+        single = [column if isinstance(column, int) else column[0] for column in columns]
+        _ONE_JOB.pack_into(table.data, 0, *header, *single)
         _work(batch, precision, table, held)
     return table[_HEADER::_COLUMNS]
 
@@ -128,7 +128,7 @@ def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -
 
 def _address(array: Array) -> int:
     try:  # Three times as fast as asking NumPy, but only for arrays that are writable and whole.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     except (TypeError, ValueError):
         return array.ctypes.data
 

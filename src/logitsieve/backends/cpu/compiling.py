@@ -22,7 +22,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 ENTRY_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _LinkOnlyLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         pass
 

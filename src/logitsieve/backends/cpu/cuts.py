@@ -103,7 +103,7 @@ def level_at(top: float, offset: float) -> float:
 @kernel
 def cut(row: Row, op: Instruction, state: float) -> bool:
     """Run a FLOOR or PREFIX op. A floor that too few tokens reach becomes a prefix."""
-    top, count, centre = top_logit(row), op.count, BY_RANK
+    top, count, centre = top_logit(row), op.k, BY_RANK
     if op.kind == FLOOR:
         offset = floor_offset(row, op, top, state)
         if math.isnan(offset):
@@ -118,11 +118,11 @@ def cut(row: Row, op: Instruction, state: float) -> bool:
         if op.rule == TYPICAL:
             total, mean_gap, _ = moments(row, top)
             centre = top + mean_gap
-            if op.count:
-                keep_prefix(row, count_goal(centre, op.count, top), op.keep_ties)
+            if op.k:
+                keep_prefix(row, count_goal(centre, op.k, top), op.keep_ties)
                 top = top_logit(row)
         if op.a < 1:
-            total = total_mass(row, top) if op.rule == TOP_P or op.count else total
+            total = total_mass(row, top) if op.rule == TOP_P or op.k else total
             keep_prefix(row, Goal(centre, op.min_keep, op.a, op.strict, total, top), op.keep_ties)
         return True
     elif op.rule == TAIL_FREE:
@@ -186,7 +186,7 @@ def tail_free_count(row: Row, op: Instruction, top: float) -> int:
 
 @kernel
 def top_h_count(row: Row, op: Instruction, top: float) -> int:
-    best, listed = row.weights, list_best(row, op.count)
+    best, listed = row.weights, list_best(row, op.k)
     total = running = 0.0
     for index in range(listed):
         total += math.exp(best[index] - top)

@@ -64,7 +64,7 @@ def enter(row: Row, token: int) -> int:
 
 @kernel
 def tally_biases(row: Row, op: Instruction, job: Job) -> None:
-    active = op.count < 0 or job.generated_length < op.count
+    active = op.k < 0 or job.generated_length < op.k
     clear_table(row, op.sequences)
     for sequence in range(op.sequences if active else 0):
         before = op.starts[sequence + 1] - op.starts[sequence] - 1

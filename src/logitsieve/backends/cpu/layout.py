@@ -35,7 +35,7 @@ class Instruction(Struct):
     chance: float
     kind: int
     rule: int
-    count: int
+    k: int
     min_keep: int
     keep_ties: int
     strict: int

@@ -135,7 +135,7 @@ def caster(declared: type[_T]) -> Callable[[int], _T]:
 
 
 def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
-    """Like `caster`, for types that hold `Cells`. A second argument, cells or one cell, is a sample."""
+    """Like `caster`, for types that hold `Cells`. It takes a sample of them too."""
 
     def at(_: Any, address: Any, like: Any) -> Any:
         return _numba_type(declared, getattr(like, "dtype", like))(types.int64, like), _from_address

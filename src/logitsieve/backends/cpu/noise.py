@@ -38,7 +38,7 @@ def philox(seed: int, index: int, step: int, lane: int, purpose: int) -> tuple[i
         c0, c2 = u32(u32(second >> u64(32)) ^ c1 ^ k0), u32(u32(first >> u64(32)) ^ c3 ^ k1)
         c1, c3 = u32(second), u32(first)
         k0, k1 = u32(k0 + u32(KEY_STEPS[0])), u32(k1 + u32(KEY_STEPS[1]))
-    return np.int64(c0), np.int64(c1)
+    return np.int64(c0).item(), np.int64(c1).item()
 
 
 @kernel

@@ -32,7 +32,7 @@ def thread_limit() -> int:
 
 
 def share(work: Callable[[], None], rows: int, vocabulary: int) -> None:
-    """Run `work` here and on as many other threads as pay off. Each takes rows until none is left."""
+    """Run `work` here and on as many other threads as pay off. Each takes rows as it can."""
     threads = min(rows, rows * vocabulary // LOGITS_PER_THREAD, thread_limit(), _MOST_THREADS)
     helpers = []
     try:

@@ -94,7 +94,7 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
             return
         if tied:
             start, stop, inner = split_tie(row, goal, found, outer)
-        elif outer.count > row.short:
+        elif outer.tokens > row.short:
             inner = found
         _move_band_to_head(row, inner, outer, start, stop)
         if goal.share >= 0:
@@ -112,12 +112,12 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
                 certain += 1
             kept += 1
     row.size = kept
-    settle(row, goal, certain, inner.count, inner.mass, keep_ties)
+    settle(row, goal, certain, inner.tokens, inner.mass, keep_ties)
 
 
 @kernel
 def _move_band_to_head(row: Row, inner: Span, outer: Span, start: int, stop: int) -> None:
-    """Leave in the tail only what is sure to stay: `inner`, and `outer` in blocks before `start`."""
+    """Leave in the tail only what is sure to stay: `inner`, and `outer` before block `start`."""
     low, high = window(row, outer.least, outer.most)
     inner_low, inner_high = window(row, inner.least, inner.most)
     copy_to_head(row, start, stop, low, high, inner_low, inner_high)
@@ -154,7 +154,7 @@ def list_best(row: Row, wanted: int) -> int:
     size, least, tie, most = row.size, -INF, -INF, row.size
     if top_cell(row) > -INF:
         inner, outer, tied = bracket(row, count_goal(BY_RANK, wanted, top_logit(row)))
-        least, tie, most = inner.least if tied else outer.least, outer.least, outer.count
+        least, tie, most = inner.least if tied else outer.least, outer.least, outer.tokens
         low, high = window(row, least, INF)
         copy_to_head(row, 0, row.blocks, low, high, INF, -INF)
     best, count = row.weights, 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.compiling import kernel
+from logitsieve.backends.cpu.edits import REPETITION
 from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job, instruction
 from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
 from logitsieve.backends.cpu.memory import advance, cells_at
@@ -19,6 +20,7 @@ from logitsieve.backends.cpu.row import (
     gap,
     logit_of,
     open_window,
+    pop_member,
     rehome,
     spill,
     top_cell,
@@ -53,52 +55,65 @@ def spill_if_better(row: Row, rounding_shows: bool) -> None:
 
 
 @kernel
-def measure_negative(row: Row, source: int) -> tuple[int, float, float]:
-    """A fault or 0, the top of the negative logits, and the log of their total weight."""
-    top, nans = -INF, 0
+def survey_negative(row: Row, source: int) -> tuple[int, float, bool]:
+    """A fault or 0, the top of the negative logits, and whether any of them is masked."""
+    top, nans, masked = -INF, 0, 0
     for block in range(row.blocks):
-        peak, nan = blocks.peak_and_nan(read_block(row, source, NATIVE, block, row.spare))
+        cells = read_block(row, source, NATIVE, block, row.spare)
+        peak, nan = blocks.peak_and_nan(cells)
         top, nans = max(top, peak), nans | nan
-    if nans or top == INF:
-        return NEGATIVE_NAN if nans else NEGATIVE_INFINITE, 0.0, 0.0
+        first, second = blocks.members(cells, -INF, -INF)
+        while first | second and not masked:
+            place, first, second = pop_member(first, second)
+            masked = block * BLOCK + place < row.vocabulary
+    return NEGATIVE_NAN if nans else NEGATIVE_INFINITE if top == INF else 0, top, masked > 0
+
+
+@kernel
+def negative_mass(row: Row, source: int, top: float) -> float:
     low, total = least_weighty(row, top, 1.0), 0.0
     for block in range(row.blocks):
         cells = read_block(row, source, NATIVE, block, row.spare)
         total += blocks.mass(cells, low, top, top, LOG2_E)
-    return 0, top, math.log(total)
+    return total
 
 
 @kernel
-def later_temperature(job: Job, op: Instruction) -> float:
-    """The least that the later ops can divide by."""
-    product = least = 1.0
+def look_ahead(job: Job, op: Instruction) -> tuple[float, bool]:
+    """The least that the later ops can divide by, and whether any minds the logits' sign."""
+    product, least, minds_sign = 1.0, 1.0, False
     for index in range(op.index + 1, job.program.length):
-        if instruction(job, index).kind == SCALE:
-            product *= instruction(job, index).a
-            least = min(least, product)
-    return least
+        later = instruction(job, index)
+        product *= later.a if later.kind == SCALE else 1.0
+        least, minds_sign = min(least, product), minds_sign or later.rule == REPETITION
+    return least, minds_sign
 
 
 @kernel
-def guide(row: Row, guidance: float, source: int, rounding_shows: bool) -> int:
-    fault, other_top, other_log_total = measure_negative(row, source)
+def guide(row: Row, op: Instruction, job: Job) -> int:
+    guidance, source = op.a, job.negative
+    fault, other_top, some_masked = survey_negative(row, source)
     if fault:
         return fault
-    spill_if_better(row, rounding_shows)
+    coldest, minds_sign = look_ahead(job, op)
+    spill_if_better(row, coldest < COLDEST_FOR_CELLS)
     top, cell = top_logit(row), top_cell(row)
-    log_total = math.log(total_mass(row, top))
+    # Normalising the two rows takes two passes, and often just shifts every result alike.
+    log_total = other_log_total = 0.0
+    if minds_sign or some_masked:
+        log_total = math.log(total_mass(row, top))
+        other_log_total = math.log(negative_mass(row, source, other_top))
     if cell > -INF:
         shift, result = gap(logit_of(row, cell), top) - log_total, advance(row.spare, BLOCK)
         for block in range(row.blocks):
             if row.peaks[block] >= row.low:
-                blocks.write_guided(
+                least, most = blocks.write_guided(
                     block_of(row, block), read_block(row, source, NATIVE, block, row.spare), result,
                     row.low, row.high, cell, 1 / row.divisor, shift,
                     other_top, -other_log_total, guidance,
                 )  # fmt: skip
-                _, least, most = blocks.extent(result, row.lowest, INF)
                 if least > LOWEST_CELL and most < HIGHEST_CELL:
-                    blocks.copy_within(result, rehome(row, block), -INF, INF)
+                    blocks.copy(result, rehome(row, block))
                     row.peaks[block] = most
                     continue
                 copy_to_head(row, block, block + 1, row.low, row.high, INF, -INF)
@@ -124,8 +139,9 @@ def adapt(row: Row, aim: float, rounding_shows: bool) -> None:
         for block in range(row.blocks):
             if row.peaks[block] >= row.low:
                 cells, out = block_of(row, block), rehome(row, block)
-                blocks.write_bump(cells, out, row.low, row.high, cell, rate, weight / total, aim)
-                row.peaks[block] = blocks.peak_up_to(out, INF)
+                row.peaks[block] = blocks.write_bump(
+                    cells, out, row.low, row.high, cell, rate, weight / total, aim
+                )[1]
             else:
                 empty_block(row, block)
         open_window(row)
@@ -140,7 +156,7 @@ def rewrite(row: Row, op: Instruction, job: Job, state: float) -> int:
     if op.rule == ALLOW:
         keep_allowed(row, op.bits, op.words)
     elif op.rule == GUIDANCE:
-        return guide(row, op.a, job.negative, later_temperature(job, op) < COLDEST_FOR_CELLS)
+        return guide(row, op, job)
     elif op.rule == ADAPTIVE_P:
         # In float32 the unlikely tokens all come out equal, which any later cut would notice.
         adapt(row, max(0.0, min(2 * op.a - state, 1.0)), op.index < job.program.length - 1)

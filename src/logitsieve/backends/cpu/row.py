@@ -105,7 +105,7 @@ def gap(value: float, top: float) -> float:
 
 @kernel
 def above(value: float) -> float:
-    return np.nextafter(value, INF)
+    return float(np.nextafter(value, INF))
 
 
 @kernel
@@ -273,7 +273,8 @@ def take(row: Row, token: int) -> None:
     cell = np.float64(block_of(row, block)[place])
     if row.low <= cell <= row.high:
         if row.homes[block] != address_of(advance(row.scratch, block * BLOCK)):
-            keep_within(row, block, -INF, INF)
+            cells = block_of(row, block)
+            blocks.copy(cells, rehome(row, block))
         block_of(row, block)[place] = -INF
         push(row, token, logit_of(row, cell))
         if cell == row.peaks[block]:

@@ -83,7 +83,7 @@ def keep_allowed(row: Row, bits: UInt16s, words: int) -> None:
         some, every = 0, ALL_SET
         for index in range(BLOCK // BITS):
             place = block * (BLOCK // BITS) + index
-            word = np.int64(bits[place]) if place < length else 0
+            word = np.int64(bits[place]).item() if place < length else 0
             own[index], some, every = word, some | word, every & word
         if not some:
             empty_block(row, block)
@@ -93,6 +93,6 @@ def keep_allowed(row: Row, bits: UInt16s, words: int) -> None:
             find_peak(row, block)
     for index in range(row.size):
         place, bit = row.ids[index] // BITS, row.ids[index] % BITS
-        if place >= length or not np.int64(bits[place]) >> bit & 1:
+        if place >= length or not np.int64(bits[place]).item() >> bit & 1:
             row.values[index] = -INF
     drop_removed(row)

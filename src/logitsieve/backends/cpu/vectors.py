@@ -145,50 +145,54 @@ class Block:
         self.builder, self.element, self._pointer = builder, element, pointer
         self._first = builder.bitcast(pointer, ir.VectorType(element, LANES).as_pointer())
 
-    def _places(self) -> Iterator[Any]:
-        return (self.builder.gep(self._first, [INT32(i)]) for i in range(BLOCK // LANES))
-
     def __iter__(self) -> Iterator[Vector]:
-        return (Vector(self.builder, self.builder.load(at, align=1)) for at in self._places())
+        return (self.load(INT64(index)) for index in range(BLOCK // LANES))
 
     def filled(self, value: float) -> Vector:
         return Vector.filled(self.builder, self.element(value))
 
     def fold(self, step: Callable[..., tuple[Vector, ...]], *starts: Vector) -> list[Vector]:
-        """Run `sums = step(vector, *sums)` over the block.
+        """Run `sums = step(vector, *sums)` over the block."""
+        return loop(lambda index, *sums: step(self.load(index), *sums), *starts)
 
-        It is a real loop: unrolled, LLVM interleaves the steps and runs out of registers.
-        """
-        builder, entry = self.builder, self.builder.block
-        loop, end = builder.append_basic_block("fold"), builder.append_basic_block("folded")
-        builder.branch(loop)
-        builder.position_at_end(loop)
-        index, *carried = phis = [
-            builder.phi(kind) for kind in (INT64, *(s.value.type for s in starts))
-        ]
-        sums = tuple(Vector(builder, phi) for phi in carried)
-        for offset in range(_UNROLL):
-            place = builder.gep(self._first, [builder.add(index, INT64(offset))])
-            sums = step(Vector(builder, builder.load(place, align=1)), *sums)
-        following = builder.add(index, INT64(_UNROLL))
-        firsts, laters = (
-            (INT64(0), *(s.value for s in starts)),
-            (following, *(s.value for s in sums)),
-        )
-        for phi, first, later in zip(phis, firsts, laters, strict=True):
-            phi.add_incoming(first, entry)
-            phi.add_incoming(later, loop)
-        more = builder.icmp_signed("<", following, INT64(BLOCK // LANES))
-        builder.cbranch(more, loop, end).set_metadata("llvm.loop", _do_not_unroll(builder.module))
-        builder.position_at_end(end)
-        return list(sums)
+    def load(self, index: Any) -> Vector:
+        place = self.builder.gep(self._first, [index])
+        return Vector(self.builder, self.builder.load(place, align=1))
+
+    def put(self, index: Any, vector: Vector) -> None:
+        place = self.builder.gep(self._first, [index])
+        self.builder.store(vector.to(self.element).value, place, align=1)
 
     def scalar(self, index: int) -> Any:
         return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)
 
     def store(self, vectors: Iterable[Vector]) -> None:
-        for vector, place in zip(vectors, self._places(), strict=True):
-            self.builder.store(vector.to(self.element).value, place, align=1)
+        for index, vector in enumerate(vectors):
+            self.put(INT64(index), vector)
+
+
+def loop(step: Callable[..., tuple[Vector, ...]], *starts: Vector) -> list[Vector]:
+    """Run `sums = step(index, *sums)` for each vector's index in a block.
+
+    It is a real loop: unrolled, LLVM interleaves long steps and runs out of registers.
+    """
+    builder = starts[0].builder
+    entry, body, end = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    firsts = (INT64(0), *(start.value for start in starts))
+    index, *carried = phis = [builder.phi(first.type) for first in firsts]
+    sums = tuple(Vector(builder, phi) for phi in carried)
+    for offset in range(_UNROLL):
+        sums = step(builder.add(index, INT64(offset)), *sums)
+    laters = (builder.add(index, INT64(_UNROLL)), *(vector.value for vector in sums))
+    for phi, first, later in zip(phis, firsts, laters, strict=True):
+        phi.add_incoming(first, entry)
+        phi.add_incoming(later, body)
+    more = builder.icmp_signed("<", laters[0], INT64(BLOCK // LANES))
+    builder.cbranch(more, body, end).set_metadata("llvm.loop", _do_not_unroll(builder.module))
+    builder.position_at_end(end)
+    return list(sums)
 
 
 def largest(vectors: Iterable[Vector]) -> Any:

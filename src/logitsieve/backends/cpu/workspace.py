@@ -61,13 +61,15 @@ class Workspace:
         for name, size in sizes.items():
             fields[name] = start = _round_up(end, _CACHE_LINE)
             end = start + size
-        struct.pack_into(Row.format(), self.memory, 0, *(fields.get(n, 0) for n in Row.names()))
+        struct.pack_into(
+            Row.format(), self.memory.data, 0, *(fields.get(n, 0) for n in Row.names())
+        )
         nothing = int(fields["nothing"] - base) // cell
         self.memory[nothing : nothing + BLOCK] = -np.inf
 
         # The table of a call with one row, which is not worth making anew each time.
         table = np.empty((CALL_BYTES + JOB_BYTES) // 8, np.int64)
-        self.table, self.table_address = memoryview(table), table.ctypes.data
+        self.table, self.table_address = table.data, table.ctypes.data
 
 
 class _Local(threading.local):
