@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup run test lint bench pictures
+.PHONY: setup run test test-engines lint bench docs
 
 setup: .venv/.ready
 
@@ -14,8 +14,8 @@ setup: .venv/.ready
 	touch $@
 
 # The peers. llama-cpp-python compiles llama.cpp, which takes some minutes.
-.venv/.bench-ready: .venv/.ready
-	$(INSTALL) --group bench >&2
+.venv/.peers-ready: .venv/.ready
+	$(INSTALL) --group peers >&2
 	touch $@
 
 run: setup
@@ -24,14 +24,19 @@ run: setup
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
 
+test-engines: .venv/.peers-ready
+	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live $(ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench-ready
+bench: .venv/.peers-ready
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-pictures: setup
-	$(BIN)/python -m benchmarks.picture docs/cuts.png
+# The generated parts of the manual.
+docs: setup
+	$(BIN)/python -m scripts.engine_table docs/engines.md
+	$(BIN)/python -m scripts.cuts_picture docs/cuts.png

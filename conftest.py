@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import logitsieve as ls
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # Tests download nothing.
+if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may download a model.
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=150, derandomize=True, **_QUIET)

@@ -183,6 +183,8 @@ def test_explain_reads_npy(tmp_path, plugin):
     assert json.loads(run(*options, "Only(0)").stdout)["token"] == 0
     penalised = run(*options, "PresencePenalty(5) | Greedy()", "--generated-ids", "1, 1")
     assert json.loads(penalised.stdout)["token"] == 2
+    for chain in ("Ban(['a'])", "DRY(1, breakers=['a'])"):
+        assert_refused(run(*options, chain), "must name tokens by their ids")
 
 
 @pytest.mark.parametrize(
@@ -224,3 +226,50 @@ def test_stages_lists_them_all(plugin):
             f"{parameter}: {domain}" in listing for parameter, domain in cls.domains().items()
         )
     assert "Only(token)\n    Keep one id." in listing
+
+
+def test_audit_sets_the_exit_status_for_ci():
+    assert run("audit", "llama-cli --top-k 1", "--expect", "argmax").exit_code == 0
+    result = run("audit", "-", "--expect", "argmax", "--json", input="PARAMETER temperature 2")
+    assert result.exit_code == 3
+    data = json.loads(result.stdout)
+    assert (data["engine"], data["verdict"]) == ("ollama", "random")
+    assert [stage["origin"] for stage in data["stages"]] == ["default", "default", "stated"]
+
+
+def test_audit_lays_settings_over_the_models_own(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    options = ["audit", '{"temperature": 0}', "--engine", "vllm"]
+    alone, over = run(*options).stdout, run(*options, "--model", tmp_path).stdout
+    assert "Verdict: argmax" in alone
+    assert "were not read" in alone
+    assert "repetition_penalty 1.1  (the model's own)" in over
+    assert "Verdict: deterministic" in over
+    assert "were not read" not in over
+
+
+def test_audit_takes_a_chain_and_keeps_text_inert(plugin):
+    assert "Verdict: unknown" in run("audit", "Only(1) | Greedy()", "--plugin", plugin).stdout
+    assert "Verdict: argmax" in run("audit", "TopK(40) | TopP(0.02)").stdout
+    assert "\x1b" not in run("audit", '{"\\u001b[2J": 1}', "--engine", "vllm").stdout
+    assert_refused(run("audit", "missing.json"), "no file or folder")
+    assert_refused(run("audit", "no-such/model"), "nor a model on the hub")
+
+
+def test_convert_refuses_to_be_inexact_unless_told():
+    options = ["convert", "llama-cli --temp 0.7", "--to", "vllm"]
+    refused, accepted = run(*options), run(*options, "--nearest")
+    assert (refused.exit_code, refused.stdout, accepted.exit_code) == (3, "", 0)
+    assert "the order differs" in refused.stderr
+    assert json.loads(accepted.stdout)["temperature"] == 0.7
+    assert_refused(run(*options[:3], "kobold"), "unknown engine")
+
+
+def test_generate_and_explain_take_settings(generate, model_folder):
+    options = ["Hi", "--model", model_folder, "--settings", "llama-cli --top-k 9 --min-p 0 -s 5"]
+    result = run("generate", *options, "--max-tokens", 30)
+    chain = "TopK(9) | TopP(0.95) | Temperature(0.8)"
+    assert result.stdout == generate("Hi", "--seed", 5, chain=chain).stdout
+    assert json.loads(run("explain", *options, "--json").stdout)["chain"] == chain
+    assert_refused(generate(*options), "either --chain or --settings")

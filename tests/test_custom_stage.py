@@ -85,3 +85,14 @@ def test_its_faults_are_reported(make, words):
     with pytest.raises(ValueError, match=words):
         ls.sample(logits, Returning(make), prompt=prompt)
     assert (logits.tolist(), prompt.tolist()) == ([1, 2], [1])
+
+
+def test_it_may_hold_an_array():
+    @dataclass(frozen=True)
+    class Add(ls.Stage):
+        bias: np.ndarray = None
+
+        def apply(self, logits, context):
+            return logits + self.bias
+
+    assert ls.explain([3.0, 2.0], Add(np.array([0, 99]))).token == 1

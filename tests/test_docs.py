@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from logitsieve.cli import app
 from logitsieve.stages.base import STAGES
+from scripts import engine_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,6 +59,11 @@ def test_examples_run(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_engines_is_current():
+    page = (ROOT / "docs" / "engines.md").read_text()
+    assert engine_table.updated(page) == page, "run: make docs"
 
 
 def test_every_stage_is_documented():

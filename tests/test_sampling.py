@@ -142,3 +142,16 @@ def test_a_server_can_regroup_rows_with_their_state(backend):
         for row, token, state in zip(order, result.token, result.state, strict=True):
             assert (samplers[row](LOGITS[row]), samplers[row].state) == (token, state)
             states[row] = state
+
+
+@pytest.mark.parametrize("own", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("other", [torch.float16, torch.float32, torch.float64])
+def test_one_negative_row_expanded_over_a_batch(own, other, backend):
+    logits = torch.tensor([0, 1, 2, 3], dtype=own).expand(2, -1)
+    negative = torch.tensor([0, 0, 0, 9], dtype=other).expand(2, -1)
+    assert sample(logits, "Guidance(3) | Greedy()", negative=negative, backend=backend) == [2, 2]
+
+
+def test_top_goes_by_logit_where_probabilities_round_alike(backend):
+    result = ls.draw(np.array([1, 2, 3], np.float32), "Temperature(1e30)", top=9, backend=backend)
+    assert result.top_tokens.tolist() == [2, 1, 0]

@@ -110,6 +110,8 @@ def test_kept_tokens(run, logits, chain, kept):
         ("LogitBias({(1, 2, 3): 2})", [], [2], [2, -2, 1, 0]),
         ("Ban([0], until=2)", [1, 1], [1], [-INF, -2, 1, 0]),
         ("Ban([0], until=2)", [], [1, 1], [2, -2, 1, 0]),
+        ("Ban([0], until=3, count_prompt=True)", [1, 1], [1], [2, -2, 1, 0]),
+        ("Ban([(1, 0)], history='generated')", [1], [], [2, -2, 1, 0]),
         ("Ban([(1, 0), (2, 3)])", [1], [], [-INF, -2, 1, 0]),
         ("NoRepeatNGram(1)", [1], [3], [2, -INF, 1, -INF]),
         ("NoRepeatNGram(3)", [0, 1, 2, 3, 1], [3, 0, 1], [2, -2, -INF, 0]),

@@ -46,6 +46,7 @@ def test_the_generation_config_adds_nothing(model):
     model.generation_config.update(
         do_sample=True,
         num_beams=2,
+        num_return_sequences=2,
         temperature=0.2,
         top_k=2,
         top_p=0.3,

@@ -1,6 +1,8 @@
 """Turn a language model's logits into the next token: exactly, quickly and reproducibly."""
 
 from logitsieve import classic as classic
+from logitsieve.auditing import Audit as Audit
+from logitsieve.auditing import audit as audit
 from logitsieve.chain import Chain as Chain
 from logitsieve.chain import Context as Context
 from logitsieve.chain import Stage as Stage
@@ -12,6 +14,9 @@ from logitsieve.sampling import draw as draw
 from logitsieve.sampling import logprobs as logprobs
 from logitsieve.sampling import probs as probs
 from logitsieve.sampling import sample as sample
+from logitsieve.settings.loading import load_settings as load_settings
+from logitsieve.settings.loading import parse_settings as parse_settings
+from logitsieve.settings.settings import Settings as Settings
 from logitsieve.stages.edit import *
 from logitsieve.stages.entropy import *
 from logitsieve.stages.feedback import *

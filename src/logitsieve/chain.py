@@ -65,7 +65,7 @@ class Stage(ABC):
         for name, parameter in inspect.signature(type(self)).parameters.items():
             value = getattr(self, name, parameter.default)
             required = parameter.default is parameter.empty
-            if value is parameter.default or (not required and value == parameter.default):
+            if repr(value) == repr(parameter.default):  # `==` fails on arrays.
                 continue
             positional = required and parameter.kind is not parameter.KEYWORD_ONLY
             text = repr(list(value) if isinstance(value, tuple) else value)

@@ -5,3 +5,4 @@ MAX_STAGES = 256
 MAX_CHAIN_BYTES = 2**20
 # `probs` mixes every combination of coin tosses, so its cost doubles with each one.
 MAX_COINS = 4
+MAX_SETTINGS_BYTES = 2**24

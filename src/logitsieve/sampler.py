@@ -146,6 +146,8 @@ class Sampler:
         assert not isinstance(tokens, list)
         batch = None if logits is None else self._prepare(logits, mask, negative)
         shape = batch.shape if batch else self._shape if self._steps else given.shape
+        if given.ndim == 0:
+            tokens = tokens.repeat(math.prod(shape))
         arguments.one_for_each("token", tokens.tolist(), shape)
         vocabulary = self._vocabulary or MAX_VOCABULARY
         real = tokens[tokens != FLAGGED] if self._flag else tokens

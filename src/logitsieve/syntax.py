@@ -53,12 +53,18 @@ def _fold(name: str) -> str:
     return name.replace("_", "").replace("-", "").lower()
 
 
-def _suggestion(name: str, choices: Iterable[str]) -> str:
+def closest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `name` is likeliest to be a misspelling of, if any."""
     folded = {_fold(choice): choice for choice in choices}
-    close = difflib.get_close_matches(_fold(name)[:_EXCERPT], folded, n=1)
-    if close:
-        return f"did you mean {folded[close[0]]}?"
-    return f"the choices are {', '.join(folded.values()) or 'none'}"
+    close = difflib.get_close_matches(_fold(name[:_EXCERPT]), folded, n=1, cutoff=cutoff)
+    return folded[close[0]] if close else None
+
+
+def _suggestion(name: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if close := closest(name, choices):
+        return f"did you mean {close}?"
+    return f"the choices are {', '.join(choices) or 'none'}"
 
 
 class _Reader:

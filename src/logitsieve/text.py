@@ -77,8 +77,6 @@ class TokenTexts:
                 found.append(token)
             elif piece.endswith(starts):
                 found += [(token, *rests[start]) for start in starts if piece.endswith(start)]
-        if not found:
-            raise ValueError(f"DRY: no token of the tokenizer holds or starts the breaker {text!r}")
         return found
 
     def _continuation(self, text: str) -> list[int]:

@@ -24,6 +24,7 @@ __all__ = ["generate_kwargs"]
 _NEUTRAL = {
     "do_sample": False,
     "num_beams": 1,
+    "num_return_sequences": 1,
     "temperature": 1.0,
     "top_k": None,
     "top_p": 1.0,
@@ -144,7 +145,8 @@ class ChainProcessor:
             if self._real.shape != ids.shape:
                 raise ValueError(
                     f"attention_mask has shape {self._real.shape}, but the prompt has {ids.shape}: "
-                    "call generate_kwargs again for each batch"
+                    "give each batch its own generate_kwargs, and leave the mask out with "
+                    "inputs_embeds or an encoder-decoder model"
                 )
             prompt = np.where(self._real, ids, -1)
         self._sampler = self._new_sampler(prompt=prompt)

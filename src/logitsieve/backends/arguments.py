@@ -20,7 +20,7 @@ def wrong_length(name: str, found: object, shape: Shape) -> ValueError:
     rows = math.prod(shape)
     return ValueError(
         f"{name} has {found}, but the logits have {rows} row{'' if rows == 1 else 's'}: "
-        "give one for all rows, or one for each"
+        "give one for each row, or a single one with no axis for the batch"
     )
 
 

@@ -84,9 +84,9 @@ def _wrong_type(name: str, kind: object) -> TypeError:
 def widen(array: Array, dtype: np.dtype[Any] = FLOAT64) -> Array:
     """Logits from `read_logits` as float32 or float64, exactly."""
     if array.dtype == BFLOAT16:
-        array = (array.astype(np.uint32) << 16).view(np.float32)
+        array = (array.astype(np.uint32, order="C") << 16).view(np.float32)
     with np.errstate(invalid="ignore"):  # A signalling NaN is reported later, like any other.
-        return array.astype(dtype, copy=False)
+        return array if array.dtype == dtype else array.astype(dtype, order="C")
 
 
 def narrow(logprobs: Array, dtype: np.dtype[Any]) -> Array:

@@ -95,10 +95,10 @@ class Batch:
             raise ValueError(
                 f"negative has {table.shape[-1]} tokens in a row, but logits has {self.vocabulary}"
             )
-        if table.itemsize == 8:  # Both are read at one precision, and neither may lose any.
-            self.logits = widen(self.logits)
-        precision = FLOAT64 if self.logits.itemsize == 8 else FLOAT32
-        self.negative = widen(arguments.as_rows("negative", table, self.shape), precision)
+        table = arguments.as_rows("negative", table, self.shape)
+        if 8 in (table.itemsize, self.logits.itemsize):  # Both are read at the finer precision.
+            self.logits, table = widen(self.logits), widen(table)
+        self.negative = table
 
     def set_history(self, prompt: Any, generated: Any, flag: bool = False) -> None:
         if prompt is not NOTHING:

@@ -9,10 +9,11 @@ import typer
 
 from logitsieve import explaining
 from logitsieve.cli import options
+from logitsieve.cli.choosing import ChosenChain
 from logitsieve.cli.logits_file import read_logits_file
 from logitsieve.cli.model import Model
 from logitsieve.explaining import tables
-from logitsieve.text import TokenTexts, resolve_text
+from logitsieve.text import TokenTexts
 
 TokenIds = Annotated[
     str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")
@@ -20,8 +21,10 @@ TokenIds = Annotated[
 
 
 def explain(
-    prompt: Annotated[str | None, typer.Argument(help="The text before the token.")] = None,
-    chain: options.ChainText = options.DEFAULT_CHAIN,
+    prompt: Annotated[str | None, typer.Argument(help="The text so far; - reads stdin.")] = None,
+    chain: options.ChainText = None,
+    settings: options.SettingsOption = None,
+    engine: options.Engine = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     logits: Annotated[
         Path | None,
@@ -32,7 +35,7 @@ def explain(
         typer.Option("--token", metavar="TEXT", help="Why not this one? An id for a .npy file."),
     ] = None,
     top: Annotated[int, typer.Option(min=0, metavar="N", help="How many tokens to list.")] = 10,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON, for programs.")] = False,
+    as_json: options.AsJson = False,
     seed: options.Seed = None,
     chat_template: options.ChatTemplate = True,
     negative_prompt: options.NegativePrompt = None,
@@ -47,7 +50,9 @@ def explain(
         raise ValueError("--prompt-ids and --generated-ids go with --logits")
     if logits is not None and negative_prompt is not None:
         raise ValueError("--negative-prompt needs a model, so it does not go with --logits")
-    stages, seed = options.read_chain(chain, plugins, negative_prompt), options.chosen_seed(seed)
+    prompt = options.read_prompt(prompt or "", settings)
+    chosen = ChosenChain(chain, settings, engine, plugins, negative_prompt)
+    seed = options.chosen_seed(chosen.seed if seed is None else seed)
 
     given: dict[str, Any] = {"generated": _ids("--generated-ids", generated_ids)}
     if logits is not None:
@@ -55,13 +60,12 @@ def explain(
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
         loaded = Model(model)
-        given["prompt"], tokenizer = loaded.encode(prompt or "", chat_template), loaded.tokenizer
+        given["prompt"], tokenizer = loaded.encode(prompt, chat_template), loaded.tokenizer
         row = loaded.next_logits(given["prompt"])[0]
         if negative_prompt is not None:
             against = loaded.encode(negative_prompt, chat_template, "negative prompt")
             given["negative"] = loaded.next_logits(against)[0]
-    if tokenizer is not None:
-        stages = resolve_text(stages, tokenizer)
+    stages = chosen.with_ids(tokenizer, model if logits is None else None)
 
     asked = list(dict.fromkeys(t for text in tokens or () for t in _tokens_for(text, tokenizer)))
     # One draw does not repay compiling or loading the kernel, and the reference defines its token.

@@ -1,6 +1,5 @@
 """`logitsieve generate`."""
 
-import sys
 import time
 from typing import Annotated, Any
 
@@ -8,12 +7,12 @@ import numpy as np
 import typer
 
 from logitsieve.cli import options
+from logitsieve.cli.choosing import ChosenChain
 from logitsieve.cli.model import Model, Reading
 from logitsieve.cli.output import say
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import sample
 from logitsieve.terminal import inert
-from logitsieve.text import resolve_text
 
 DEFAULT_PROMPT = "Write a short paragraph about a lighthouse."
 
@@ -22,7 +21,9 @@ def generate(
     prompt: Annotated[
         str, typer.Argument(help="What to answer or continue; - reads stdin.")
     ] = DEFAULT_PROMPT,
-    chain: options.ChainText = options.DEFAULT_CHAIN,
+    chain: options.ChainText = None,
+    settings: options.SettingsOption = None,
+    engine: options.Engine = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     seed: options.Seed = None,
     max_tokens: Annotated[
@@ -36,15 +37,15 @@ def generate(
     plugins: options.Plugins = None,
 ) -> None:
     """Have a model write text. Only the text goes to stdout."""
-    stages = options.read_chain(chain, plugins, negative_prompt)
-    seed = options.chosen_seed(seed)
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    prompt = options.read_prompt(prompt, settings)
+    chosen = ChosenChain(chain, settings, engine, plugins, negative_prompt)
+    seed = options.chosen_seed(chosen.seed if seed is None else seed)
     loaded = Model(model)
     prompts = [loaded.encode(prompt, chat_template)]
     if negative_prompt is not None:
         prompts.append(loaded.encode(negative_prompt, chat_template, "negative prompt"))
-    sampler = Sampler(resolve_text(stages, loaded.tokenizer), seed=seed, prompt=prompts[0])
-    say(f"chain: {stages or '(empty)'}\nseed: {seed}")
+    sampler = Sampler(chosen.with_ids(loaded.tokenizer, model), seed=seed, prompt=prompts[0])
+    say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
     sample(np.zeros(1, np.float32), "")  # Load the kernel before the clock starts.
 
     room = loaded.context_size - max(map(len, prompts))

@@ -36,6 +36,8 @@ def read_logits_file(path: Path) -> tuple[Array, NamedTokens | None]:
         with path.open("rb") as file:
             start = file.read(len(_NPY_START))
             if start == _NPY_START:
+                if not file.seekable():
+                    raise ValueError("a .npy array cannot come through a pipe: save it to a file")
                 return _read_npy(path), None
             return _read_json(start + file.read(MAX_JSON_BYTES))
     except OSError as error:

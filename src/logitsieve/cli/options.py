@@ -10,14 +10,32 @@ from typing import Annotated
 
 import typer
 
-from logitsieve.chain import Chain, Stage
-from logitsieve.stages.edit import Guidance
-from logitsieve.syntax import parse
+from logitsieve.chain import Stage
+from logitsieve.settings.engines import PROFILES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CHAIN = "MinP(0.1) | Temperature(0.8)"
 
-ChainText = Annotated[str, typer.Option("--chain", metavar="TEXT", help="The stages, joined by |.")]
+ChainText = Annotated[
+    str | None,
+    typer.Option(
+        "--chain", metavar="TEXT", help="The stages, joined by |.", show_default=DEFAULT_CHAIN
+    ),
+]
+_SOURCES = "a file, a model's folder or name, the text itself, or - for stdin"
+SettingsSource = Annotated[str, typer.Argument(help=f"Settings or a chain: {_SOURCES}.")]
+SettingsOption = Annotated[
+    str | None, typer.Option(metavar="SOURCE", help=f"In place of --chain: {_SOURCES}.")
+]
+Engine = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help=f"Whose settings they are: {', '.join(PROFILES)}."),
+]
+BaseModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODEL", help="Lay them over this model's own settings."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for programs.")]
 ModelName = Annotated[
     str, typer.Option("--model", metavar="NAME", help="A Hugging Face model's name or folder.")
 ]
@@ -42,14 +60,10 @@ def chosen_seed(seed: int | None) -> int:
     return seed
 
 
-def read_chain(text: str, plugins: list[Path] | None, negative_prompt: str | None) -> Chain:
-    chain = parse(text, stages=load_plugins(plugins))
-    guided = any(isinstance(stage, Guidance) for stage in chain)
-    if guided and negative_prompt is None:
-        raise ValueError("Guidance needs --negative-prompt, and so a model")
-    if negative_prompt is not None and not guided:
-        raise ValueError('--negative-prompt needs Guidance in the chain: "Guidance(1.5) | ..."')
-    return chain
+def read_prompt(prompt: str, settings: str | None) -> str:
+    if prompt == settings == "-":
+        raise ValueError("the prompt and --settings cannot both come from stdin")
+    return sys.stdin.read() if prompt == "-" else prompt
 
 
 def load_plugins(paths: list[Path] | None) -> list[type[Stage]]:

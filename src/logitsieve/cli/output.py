@@ -10,13 +10,24 @@ from typing import Any
 import typer
 
 from logitsieve.extras import MissingExtraError
-from logitsieve.terminal import inert
+from logitsieve.settings.findings import Topic
+from logitsieve.settings.settings import Settings
+from logitsieve.terminal import inert, visible
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+
+DIFFERS = 3
+"""The command worked, and the answer is no."""
 
 
 def say(text: str) -> None:
     print(inert(text), file=sys.stderr, flush=True)
+
+
+def say_findings(settings: Settings, also_left_out: bool = True) -> None:
+    for finding in settings.findings:
+        if also_left_out or finding.topic != Topic.LEFT_OUT:
+            say(f"note: {visible(str(finding))}")
 
 
 def ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,14 +1,15 @@
 """Stages that change logits as the caller says."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY
 from typing import Annotated, Self
 
 import numpy as np
 
-from logitsieve.chain import Context, Floats
+from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import Builtin, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op
-from logitsieve.stages.parameters import Biases, Count, Number, Phrase, Phrases, Tokens
+from logitsieve.stages.parameters import Biases, Count, Flag, Number, Phrase, Phrases, Sees, Tokens
 from logitsieve.stages.rowmath import LARGEST, affine, log_softmax, replaced
 
 __all__ = ["Allow", "Ban", "Guidance", "LogitBias"]
@@ -17,9 +18,8 @@ NO_NEGATIVE = "Guidance needs a second set of logits: pass negative="
 
 
 def _add_biases(
-    logits: Floats, context: Context, biases: Iterable[tuple[tuple[int, ...], float]]
+    logits: Floats, history: Ids, biases: Iterable[tuple[tuple[int, ...], float]]
 ) -> Floats:
-    history = np.concatenate([context.prompt, context.generated])
     total = np.zeros_like(logits)
     for (*before, token), amount in biases:
         if not before or history[-len(before) :].tolist() == before:
@@ -43,7 +43,7 @@ class LogitBias(Builtin):
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         biases = zip(self._sequences(self.bias), self.bias.values(), strict=True)
-        return _add_biases(logits, context, biases)
+        return _add_biases(logits, np.concatenate([context.prompt, context.generated]), biases)
 
     def lower(self) -> list[Op]:
         sequences, values = self._sequences(self.bias), tuple(self.bias.values())
@@ -55,7 +55,8 @@ class Ban(Builtin):
     """Remove the tokens `ids`; with `until`, only while fewer than that many are generated.
 
     A tuple of ids bans its last id after the others, like transformers' `bad_words_ids`.
-    Text is turned into such tuples by `resolve_text`.
+    Text is turned into such tuples by `resolve_text`. With `history="generated"` the others must
+    not be in the prompt, as in vLLM. With `count_prompt=True`, `until` counts the prompt too.
 
     >>> ls.probs([0.0, 0.0, 5.0], Ban([2], until=3), generated=[0, 1])
     array([0.5, 0.5, 0. ])
@@ -63,11 +64,17 @@ class Ban(Builtin):
 
     ids: Phrases
     until: Annotated[int | None, Count(0, optional=True)] = None
+    _: KW_ONLY
+    history: Sees = "all"
+    count_prompt: Flag = False
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        if self.until is not None and len(context.generated) >= self.until:
+        whole = np.concatenate([context.prompt, context.generated])
+        counted = whole if self.count_prompt else context.generated
+        if self.until is not None and len(counted) >= self.until:
             return logits
-        return _add_biases(logits, context, ((ids, -np.inf) for ids in self._sequences(self.ids)))
+        seen = whole if self.history == "all" else context.generated
+        return _add_biases(logits, seen, ((ids, -np.inf) for ids in self._sequences(self.ids)))
 
     def resolved(self, vocabulary: Vocabulary) -> Self:
         return self._with_ids("ids", vocabulary.spellings)
@@ -75,7 +82,8 @@ class Ban(Builtin):
     def lower(self) -> list[Op]:
         sequences = self._sequences(self.ids)
         until, values = -1 if self.until is None else self.until, (-np.inf,) * len(sequences)
-        return [Op(Kind.EDIT, "bias", k=until, sequences=sequences, values=values)]
+        op = Op(Kind.EDIT, "bias", self.count_prompt, k=until, sequences=sequences, values=values)
+        return [op._replace(sees_prompt=self.history == "all")]
 
 
 @builtin

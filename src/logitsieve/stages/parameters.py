@@ -34,10 +34,10 @@ class Domain(ABC):
             return self.clean(value)
         except (TypeError, ValueError) as error:
             (culprit,) = error.args
-            raise type(error)(f"{name} must be {self}, not {_brief(culprit)}") from None
+            raise type(error)(f"{name} must be {self}, not {brief(culprit)}") from None
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 256:
         return f"an integer of {value.bit_length()} bits"
     return reprlib.repr(value.item() if isinstance(value, np.generic) else value)
@@ -96,7 +96,7 @@ class Count(Domain):
 
     def check(self, name: str, value: Any) -> Any:
         if isinstance(value, int) and value >= 2**63:
-            raise ValueError(f"{name} must be {self} and below 2**63, not {_brief(value)}")
+            raise ValueError(f"{name} must be {self} and below 2**63, not {brief(value)}")
         return super().check(name, value)
 
     def __str__(self) -> str:

@@ -49,19 +49,19 @@ def pick_one(row: Array, plan: Plan, seed: int, step: int) -> int:
 
 def score(batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False) -> Scores:
     slots = max(len(plan.feedback) for plan in batch.plans)
-    first_pair = layout.LEARNED + slots
-    out = np.empty((batch.size, first_pair + 2 * top))
+    first_top = layout.LEARNED + slots
+    out = np.empty((batch.size, first_top + 3 * top))
     out.fill(-np.inf)
     tokens = _run(
         batch, layout.SCORE_AND_RAW if raw else layout.SCORE, coins, out, tokens, top, slots
     )
-    values = out[:, first_pair + 1 :: 2]
+    values = out[:, first_top + 2 :: 3]
     ids: Any = values  # Both are empty without `top`.
     if top:
-        ids = np.maximum(out[:, first_pair::2], -1).astype(np.int64)
-        order = np.arange(batch.size)[:, None], np.lexsort((ids, -values))
+        ids = np.maximum(out[:, first_top::3], -1).astype(np.int64)
+        order = np.arange(batch.size)[:, None], np.lexsort((ids, -out[:, first_top + 1 :: 3]))
         ids, values = ids[order], values[order]
-    learned = out[:, layout.LEARNED : first_pair]
+    learned = out[:, layout.LEARNED : first_top]
     return Scores(tokens, out[:, layout.LOGPROB], out[:, layout.RAW_LOGPROB], learned, ids, values)
 
 
@@ -103,6 +103,7 @@ def _run(
         0 if batch.state is None else _row_addresses(_state_table(batch.state, held)),
         0 if batch.mask is None else _row_addresses(batch.mask),
         0 if batch.negative is None else _row_addresses(batch.negative),
+        0 if batch.negative is None else _FORMATS[batch.negative.dtype][0],
         0 if out is None else _row_addresses(out),
     )
     table = np.empty(_HEADER + rows * _COLUMNS, np.int64)

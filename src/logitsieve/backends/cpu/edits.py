@@ -64,11 +64,11 @@ def enter(row: Row, token: int) -> int:
 
 @kernel
 def tally_biases(row: Row, op: Instruction, job: Job) -> None:
-    active = op.k < 0 or job.generated_length < op.k
+    active = op.k < 0 or job.generated_length + op.a * job.prompt_length < op.k
     clear_table(row, op.sequences)
     for sequence in range(op.sequences if active else 0):
         before = op.starts[sequence + 1] - op.starts[sequence] - 1
-        fits = before <= job.prompt_length + job.generated_length
+        fits = before <= seen_length(op, job)
         if fits and history_matches(op, job, sequence, before, before - 1):
             slot = enter(row, op.ids[op.starts[sequence] + before])
             row.amounts[slot] = min(row.amounts[slot] + op.values[sequence], LARGEST)

@@ -144,13 +144,12 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     out[LOGPROB] = logprob_of(logit_of_token(row, token), top, log_total)
     raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
     out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
-    if call.top:  # Pairs of id and log-probability, in no order.
+    if call.top:  # In no order.
         keep_prefix(row, count_goal(BY_RANK, call.top, top), 0)
         spill(row)
-        pairs = advance(out, LEARNED + call.slots)
         for index in range(min(row.size, call.top)):
-            pairs[2 * index] = row.ids[index]
-            pairs[2 * index + 1] = logprob_of(row.values[index], top, log_total)
+            entry, value = advance(out, LEARNED + call.slots + 3 * index), row.values[index]
+            entry[0], entry[1], entry[2] = row.ids[index], value, logprob_of(value, top, log_total)
 
     # A feedback op in mid-chain needs the token's probability there, so run the row again up to it.
     for index in range(length):

@@ -23,7 +23,8 @@ BEFORE, AFTER = 0, 1
 DRAW = -1
 """As a job's token: draw one."""
 
-# Places in a job's `out` for SCORE. Then come the feedback slots, and the pairs for `top`.
+# Places in a job's `out` for SCORE. Then come the feedback slots, and for each of the `top`
+# tokens its id, logit and log-probability.
 LOGPROB, RAW_LOGPROB, LEARNED = 0, 1, 2
 
 
@@ -85,6 +86,7 @@ class Job(Struct):
     state: Doubles
     mask: UInt16s
     negative: int
+    negative_storage: int
     out: int
 
 

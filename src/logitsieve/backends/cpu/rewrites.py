@@ -7,9 +7,9 @@ import numpy as np
 from logitsieve.backends.cpu import blocks
 from logitsieve.backends.cpu.compiling import kernel
 from logitsieve.backends.cpu.edits import REPETITION
-from logitsieve.backends.cpu.layout import NATIVE, Instruction, Job, instruction
+from logitsieve.backends.cpu.layout import Instruction, Job, instruction
 from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
-from logitsieve.backends.cpu.memory import advance, cells_at
+from logitsieve.backends.cpu.memory import Cells, advance
 from logitsieve.backends.cpu.row import (
     INF,
     Row,
@@ -55,11 +55,16 @@ def spill_if_better(row: Row, rounding_shows: bool) -> None:
 
 
 @kernel
-def survey_negative(row: Row, source: int) -> tuple[int, float, bool]:
+def negative_block(row: Row, job: Job, block: int) -> Cells:
+    return read_block(row, job.negative, job.negative_storage, block, row.spare)
+
+
+@kernel
+def survey_negative(row: Row, job: Job) -> tuple[int, float, bool]:
     """A fault or 0, the top of the negative logits, and whether any of them is masked."""
     top, nans, masked = -INF, 0, 0
     for block in range(row.blocks):
-        cells = read_block(row, source, NATIVE, block, row.spare)
+        cells = negative_block(row, job, block)
         peak, nan = blocks.peak_and_nan(cells)
         top, nans = max(top, peak), nans | nan
         first, second = blocks.members(cells, -INF, -INF)
@@ -70,10 +75,10 @@ def survey_negative(row: Row, source: int) -> tuple[int, float, bool]:
 
 
 @kernel
-def negative_mass(row: Row, source: int, top: float) -> float:
+def negative_mass(row: Row, job: Job, top: float) -> float:
     low, total = least_weighty(row, top, 1.0), 0.0
     for block in range(row.blocks):
-        cells = read_block(row, source, NATIVE, block, row.spare)
+        cells = negative_block(row, job, block)
         total += blocks.mass(cells, low, top, top, LOG2_E)
     return total
 
@@ -91,8 +96,8 @@ def look_ahead(job: Job, op: Instruction) -> tuple[float, bool]:
 
 @kernel
 def guide(row: Row, op: Instruction, job: Job) -> int:
-    guidance, source = op.a, job.negative
-    fault, other_top, some_masked = survey_negative(row, source)
+    guidance = op.a
+    fault, other_top, some_masked = survey_negative(row, job)
     if fault:
         return fault
     coldest, minds_sign = look_ahead(job, op)
@@ -102,13 +107,13 @@ def guide(row: Row, op: Instruction, job: Job) -> int:
     log_total = other_log_total = 0.0
     if minds_sign or some_masked:
         log_total = math.log(total_mass(row, top))
-        other_log_total = math.log(negative_mass(row, source, other_top))
+        other_log_total = math.log(negative_mass(row, job, other_top))
     if cell > -INF:
         shift, result = gap(logit_of(row, cell), top) - log_total, advance(row.spare, BLOCK)
         for block in range(row.blocks):
             if row.peaks[block] >= row.low:
                 least, most = blocks.write_guided(
-                    block_of(row, block), read_block(row, source, NATIVE, block, row.spare), result,
+                    block_of(row, block), negative_block(row, job, block), result,
                     row.low, row.high, cell, 1 / row.divisor, shift,
                     other_top, -other_log_total, guidance,
                 )  # fmt: skip
@@ -119,9 +124,9 @@ def guide(row: Row, op: Instruction, job: Job) -> int:
                 copy_to_head(row, block, block + 1, row.low, row.high, INF, -INF)
             empty_block(row, block)
         open_window(row)
-    negative = cells_at(source, row.peaks)
     for index in range(row.size):
-        value, other = gap(row.values[index], top) - log_total, np.float64(negative[row.ids[index]])
+        token, value = row.ids[index], gap(row.values[index], top) - log_total
+        other = np.float64(negative_block(row, job, token // BLOCK)[token % BLOCK])
         if other > -INF:
             against = gap(other, other_top) - other_log_total
             value = affine(value - against, guidance, 1.0, against, 1.0)

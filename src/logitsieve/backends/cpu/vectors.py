@@ -19,7 +19,7 @@ from logitsieve.stream import BLOCK
 
 # On a processor without 512-bit registers, wider vectors only make LLVM spill and shuffle.
 LANES = 16 if "+avx512f" in get_host_cpu_features() else 8
-_UNROLL = 2
+_UNROLL = 4
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 

@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.picture OUT.png. Draws what each cut keeps of real logits."""
+"""Usage: python -m scripts.cuts_picture OUT.png. Draws what each cut keeps of real logits."""
 
 import sys
 from typing import Any

@@ -1,0 +1,36 @@
+"""`logitsieve convert`."""
+
+from typing import Annotated
+
+import typer
+
+from logitsieve import converting
+from logitsieve.cli import options
+from logitsieve.cli.output import DIFFERS, say, say_findings
+from logitsieve.cli.sources import read_settings_or_chain
+from logitsieve.settings.settings import Settings
+
+
+def convert(
+    source: options.SettingsSource,
+    to: Annotated[str, typer.Option(metavar="ENGINE", help="The engine to write settings for.")],
+    engine: options.Engine = None,
+    model: options.BaseModel = None,
+    nearest: Annotated[
+        bool, typer.Option("--nearest", help="Write the nearest settings if none are exact.")
+    ] = False,
+    plugins: options.Plugins = None,
+) -> None:
+    """Write settings for another engine, with its hidden defaults turned off."""
+    found = read_settings_or_chain(source, engine, model, plugins)
+    result = converting.convert(found, to)
+    if isinstance(found, Settings):
+        say_findings(found, also_left_out=False)
+    for note in result.notes:
+        say(f"note: {note}")
+    for difference in result.differences:
+        say(f"differs: {difference}")
+    if result.differences and not nearest:
+        say(f"error: {to} cannot run the same chain. Pass --nearest to accept these differences.")
+        raise typer.Exit(DIFFERS)
+    print(result.text)

@@ -1,0 +1,113 @@
+"""From an engine's values to the stages that it runs."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from logitsieve.settings.profile import Mode, Profile, Range, Slot
+from logitsieve.settings.rules import RULES, Assembly
+from logitsieve.stages.base import Builtin
+from logitsieve.stages.parameters import brief
+
+
+class Step(NamedTuple):
+    """A stage of an engine's chain, and where it came from."""
+
+    stage: Builtin
+    """As the settings give it. It may name text."""
+    runnable: Builtin
+    """With ids for that text, or without the text if there is no tokenizer."""
+    settings: tuple[str, ...]
+    """Those that it is made from, the one that turned it on first."""
+
+
+def _holds(conditions: Mapping[str, Range], values: Mapping[str, Any]) -> bool:
+    return all(limits.holds(values[name]) for name, limits in conditions.items())
+
+
+def mode_of(profile: Profile, values: Mapping[str, Any]) -> Mode:
+    return next(mode for mode in profile.modes if _holds(mode.when, values))
+
+
+def _slots_in_order(mode: Mode, values: Mapping[str, Any]) -> Iterator[Slot]:
+    yield from mode.order
+    names = values["samplers"] if mode.listed else ()
+    for name in names:
+        yield from (slot for slot in mode.listed if slot.listed_as == name)
+    yield from (slot for slot in mode.last if slot.listed_as in names)
+
+
+def _why_off(profile: Profile, slot: Slot, values: Mapping[str, Any]) -> str | None:
+    """The setting whose value keeps this slot from running, if any."""
+    if slot.setting and values[slot.setting] in (None, profile.settings[slot.setting].neutral):
+        return slot.setting
+    window = slot.takes.get("window")
+    if window and values[window] == 0 != profile.whole_history:
+        return window
+    return next(
+        (name for name, limits in slot.when.items() if not limits.holds(values[name])), None
+    )
+
+
+def assemble(at: Assembly) -> list[Step]:
+    mode, steps = mode_of(at.profile, at.values), []
+    if mode.listed and "infill" in at.values["samplers"]:
+        at.leave_out("samplers", "the infill stage has no counterpart in logitsieve")
+    for slot in _slots_in_order(mode, at.values):
+        if _why_off(at.profile, slot, at.values):
+            continue
+        given = {parameter: at.values[name] for parameter, name in slot.takes.items()}
+        if "min_keep" in given:
+            given["min_keep"] = max(given["min_keep"], 1)
+        if given.get("window") == at.profile.whole_history:
+            given["window"] = None
+        parameters = RULES[slot.rule](at, slot, {**given, **slot.fixed})
+        if parameters is not None:
+            try:
+                stage = slot.stage(**parameters)
+            except ValueError as error:
+                raise ValueError(f"{slot.setting} is out of range: {error}") from None
+            sources = tuple(slot.takes.values() or mode.when)
+            steps.append(Step(stage, _runnable(at, slot, stage), sources))
+    return steps
+
+
+def _runnable(at: Assembly, slot: Slot, stage: Builtin) -> Builtin:
+    if at.texts:
+        return stage.resolved(at.texts)
+    for parameter in ("breakers", "ids"):
+        items = getattr(stage, parameter, ())
+        if texts := [item for item in items if isinstance(item, str)]:
+            message = f"the text {brief(texts)} needs a tokenizer, so the chain runs without it"
+            at.leave_out(slot.takes[parameter], message, moves_top=parameter == "ids")
+            ids: Any = [item for item in items if not isinstance(item, str)]
+            return dataclasses.replace(stage, **{parameter: ids})
+    return stage
+
+
+def why_unused(profile: Profile, values: Mapping[str, Any], name: str) -> str | None:
+    """Why a setting that made no stage made none. None if no stage ever takes it."""
+    mode = mode_of(profile, values)
+    if name in mode.when:
+        return None
+    users = [slot for slot in mode.slots if name in slot.takes.values()]
+    if not users:
+        elsewhere = (slot for other in profile.modes for slot in other.slots)
+        if name != "samplers" and all(name not in slot.takes.values() for slot in elsewhere):
+            return None
+        if mode.when:
+            because = " and ".join(f"{key} is {str(values[key]).lower()}" for key in mode.when)
+            return f"{profile.name} skips it when {because}"
+        if name == "samplers":
+            return None
+        return "this value turns it off" if not values[name] else "mirostat is off"
+    causes = {_why_off(profile, slot, values) for slot in users}
+    if name in causes:
+        return "this value turns it off"
+    if None not in causes and len(causes) > 1:
+        return "every stage that uses it is off"
+    if None not in causes:
+        return f"{causes.pop()} is off"
+    running = list(_slots_in_order(mode, values))
+    unlisted = all(slot not in running for slot in users)
+    return f"{users[0].listed_as} is not in samplers" if unlisted else None

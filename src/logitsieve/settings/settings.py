@@ -1,0 +1,116 @@
+"""An engine's settings, with its defaults filled in and the chain that it really runs."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from logitsieve.chain import Chain
+from logitsieve.settings import names
+from logitsieve.settings import values as forms
+from logitsieve.settings.assembly import Step, assemble
+from logitsieve.settings.engines import PROFILES, profile_of
+from logitsieve.settings.findings import Finding, Topic
+from logitsieve.settings.profile import Profile
+from logitsieve.settings.readers.source import Source
+from logitsieve.settings.rules import Assembly
+from logitsieve.text import TokenTexts
+
+Origin = Literal["stated", "base", "default"]
+
+_END_TOKEN_USERS = ("min_new_tokens", "min_length", "min_tokens", "bad_words_ids")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How some settings came to be, which `audit` and `convert` need."""
+
+    format: str
+    steps: tuple[Step, ...]
+    origins: Mapping[str, Origin]
+    end_tokens: tuple[int, ...]
+    has_base: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `load_settings` and `parse_settings` return."""
+
+    engine: str
+    stated: dict[str, Any]
+    """The sampling settings that the source gave, under the engine's names."""
+    values: dict[str, Any]
+    """Every setting as the engine uses it: stated, from `base`, or its default."""
+    chain: Chain
+    findings: tuple[Finding, ...] = field(repr=False, compare=False)
+    """What was noticed in reading. `audit` reports these and more."""
+    _provenance: Provenance = field(repr=False, compare=False)
+
+
+def provenance(settings: Settings) -> Provenance:
+    return settings._provenance
+
+
+def build(source: Source, engine: str | None, base: Settings | None, tokenizer: Any) -> Settings:
+    profile = profile_of(engine or source.engine)
+    findings = list(source.findings)
+    if engine is None and source.reason:
+        message = f"taken for {profile.name} settings, because {source.reason}"
+        findings.insert(0, Finding(Topic.ASSUMED, "", message))
+    stated, effective = names.sort_out(profile, source, findings)
+    layers: list[tuple[Origin, Mapping[str, Any]]] = [
+        ("base", {} if base is None else _inherit(profile, base, findings)),
+        ("default", profile.openai_defaults if source.openai_style else {}),
+        ("stated", effective),
+    ]
+    values = {name: copy.copy(setting.default) for name, setting in profile.settings.items()}
+    origins: dict[str, Origin] = dict.fromkeys(values, "default")
+    for origin, layer in layers:
+        for name, value in layer.items():
+            values[name], origins[name] = forms.clean(profile, name, value, findings), origin
+    if origins.get("samplers") == "stated":
+        stated["samplers"] = list(values["samplers"])
+
+    ends = source.end_tokens or (base and provenance(base).end_tokens) or _end_of(tokenizer)
+    end_tokens = tuple(forms.read_ids("eos_token_id", ends))
+    if source.end_tokens and any(stated.get(name) for name in _END_TOKEN_USERS):
+        stated["eos_token_id"] = source.end_tokens
+    texts = None if tokenizer is None else TokenTexts(tokenizer)
+    steps = tuple(assemble(Assembly(profile, values, end_tokens, texts, findings)))
+    return Settings(
+        profile.name,
+        stated,
+        values,
+        Chain(step.runnable for step in steps),
+        tuple(dict.fromkeys(findings)),
+        Provenance(source.format, steps, origins, end_tokens, base is not None),
+    )
+
+
+def _end_of(tokenizer: Any) -> list[int]:
+    token = getattr(tokenizer, "eos_token_id", None)
+    return [] if token is None else [token]
+
+
+def _inherit(profile: Profile, base: Settings, findings: list[Finding]) -> dict[str, Any]:
+    origins = provenance(base).origins
+    given = {name: base.values[name] for name, origin in origins.items() if origin != "default"}
+    if base.engine != profile.name:
+        return names.from_model(profile, given, findings)
+    findings += [
+        finding
+        for finding in base.findings
+        if finding.topic == Topic.UNKNOWN or finding.setting in profile.unmodelled
+    ]
+    return given
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """The same settings with some values replaced. Text is left unresolved."""
+    profile, earlier = PROFILES[settings.engine], provenance(settings)
+    values = settings.values | {k: v for k, v in changes.items() if k in profile.settings}
+    kept = [f for f in settings.findings if f.setting in profile.unmodelled.keys() - changes.keys()]
+    steps = tuple(assemble(Assembly(profile, values, earlier.end_tokens, None, kept)))
+    chain, later = Chain(step.runnable for step in steps), dataclasses.replace(earlier, steps=steps)
+    return Settings(settings.engine, settings.stated, values, chain, tuple(kept), later)

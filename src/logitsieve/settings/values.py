@@ -1,0 +1,162 @@
+"""Checks a stated value, and puts it in the one form that the profiles use."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from logitsieve.limits import MAX_STAGES, MAX_VOCABULARY
+from logitsieve.settings.findings import Finding, Topic
+from logitsieve.settings.profile import Profile, Range
+from logitsieve.stages.parameters import brief
+from logitsieve.syntax import closest
+
+MAX_BREAKERS = 64
+
+
+class _WrongFormError(Exception):
+    """Its argument completes the sentence "it must be ..."."""
+
+
+def _number(value: Any) -> float:
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or not abs(value) <= 1e308:
+        raise _WrongFormError("a finite number")
+    return float(value)
+
+
+def _integer(value: Any) -> int:
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or not -(2**63) <= value < 2**64:
+        raise _WrongFormError("an integer")
+    return int(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _WrongFormError("true or false")
+    return value
+
+
+def _list(value: Any, of: str) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise _WrongFormError(f"a list of {of}")
+    return list(value)
+
+
+def _id(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < MAX_VOCABULARY:
+        raise _WrongFormError("made of token ids in [0, 2**24)")
+    return value
+
+
+def _ids(value: Any) -> list[int]:
+    return [_id(value)] if type(value) is int else list(map(_id, _list(value, "token ids")))
+
+
+def _run_of_ids(value: Any) -> tuple[int, ...]:
+    if not (ids := _ids(value)):
+        raise _WrongFormError("made of lists that each hold a token id or more")
+    return tuple(ids)
+
+
+def _texts(value: Any) -> list[str]:
+    if not all(isinstance(text, str) and text for text in _list(value, "strings")):
+        raise _WrongFormError("a list of strings that are not empty")
+    return list(value)
+
+
+def _biases(value: Any) -> list[tuple[Any, float]]:
+    """Pairs of a token (an id, a run of ids, or text) and an amount."""
+    is_mapping = isinstance(value, Mapping)
+    pairs = []
+    for pair in value.items() if is_mapping else _list(value, "[token, bias] pairs"):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise _WrongFormError("a mapping from token to bias, or a list of [token, bias] pairs")
+        token, amount = pair
+        if is_mapping and isinstance(token, str) and token.removeprefix("-").isdecimal():
+            token = int(token[:20])  # JSON's keys are always strings.
+        token = token if isinstance(token, str) and token else _run_of_ids(token)
+        pairs.append(
+            (token, -math.inf if amount is False or amount == -math.inf else _number(amount))
+        )
+    return pairs
+
+
+_FORMS: dict[str, Callable[[Any], Any]] = {
+    "logit_bias": _biases,
+    "sequence_bias": _biases,
+    "bad_words_ids": lambda value: list(map(_run_of_ids, _list(value, "lists of token ids"))),
+    "bad_words": _texts,
+    "dry_sequence_breakers": _texts,
+    "seed": _integer,
+    "sampling_seed": _integer,
+    "newline_id": _id,
+}
+_FORMS_BY_DEFAULT: dict[type, Callable[[Any], Any]] = {bool: _flag, int: _integer, list: _ids}
+
+
+def read_ids(name: str, value: Any) -> list[int]:
+    return list(_checked(name, value, _ids))
+
+
+def _checked(name: str, value: Any, form: Callable[[Any], Any]) -> Any:
+    try:
+        return form(value)
+    except _WrongFormError as error:
+        raise ValueError(f"{name} must be {error}, not {brief(value)}") from None
+
+
+def clean(profile: Profile, name: str, value: Any, findings: list[Finding]) -> Any:
+    """The value as the engine will use it. One that the engine would refuse is an error."""
+    if name == "samplers":
+        return _sampler_names(profile, value, findings)
+    setting = profile.settings[name]
+    value = _checked(
+        name, value, _FORMS.get(name) or _FORMS_BY_DEFAULT.get(type(setting.default), _number)
+    )
+    if name == "logit_bias":
+        return [
+            (token, _clamped(profile, name, amount, setting.clamp, findings))
+            for token, amount in value
+        ]
+    if name == "dry_sequence_breakers" and len(value) > MAX_BREAKERS:
+        raise ValueError(f"{name} holds {len(value)} strings; the limit is {MAX_BREAKERS}")
+    if isinstance(value, list | bool):
+        return value
+    if not setting.valid.holds(value):
+        raise ValueError(f"{name} must be {setting.valid} in {profile.name}, not {value}")
+    return _clamped(profile, name, value, setting.clamp, findings)
+
+
+def _clamped(
+    profile: Profile, name: str, value: Any, limits: Range, findings: list[Finding]
+) -> Any:
+    if limits.holds(value):
+        return value
+    held = float(min(max(value, limits.low), limits.high))
+    findings.append(Finding(Topic.OUT_OF_RANGE, name, f"{profile.name} treats {value} as {held:g}"))
+    return held
+
+
+def _sampler_names(profile: Profile, value: Any, findings: list[Finding]) -> list[str]:
+    """A list of names, or one string of letters, as the engine's own names."""
+    by_letter = isinstance(value, str)
+    items = value if by_letter else _checked("samplers", value, _texts)
+    if len(items) > MAX_STAGES:
+        raise ValueError(f"samplers has {len(items):,} entries; the limit is {MAX_STAGES}")
+    spellings = {
+        spelling: name
+        for name, (letter, *aliases) in profile.sampler_names.items()
+        for spelling in ((letter,) if by_letter else (name, *aliases))
+    }
+    names = []
+    for item in items:
+        if known := closest(item.strip(), spellings, cutoff=1):
+            names.append(spellings[known])
+            continue
+        near = None if by_letter else closest(item, spellings)
+        hint = f"; did you mean {spellings[near]}?" if near else ""
+        message = f"{profile.name} has no stage {brief(item)} and drops it{hint}"
+        findings.append(Finding(Topic.UNKNOWN, "samplers", message))
+    return names

@@ -1,0 +1,112 @@
+import shlex
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import stages
+from test_cases import read_cases
+
+import logitsieve as ls
+from logitsieve.converting import convert
+from logitsieve.settings.engines import PROFILES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+COMMON = [ls.Temperature, ls.TopK, ls.TopP, ls.MinP, ls.Greedy, ls.RepetitionPenalty, ls.Ban]
+
+
+def assert_same_distribution(chain, text, engine, seed=0, size=96):
+    other, rng = ls.parse_settings(text, engine).chain, np.random.default_rng(seed)
+    for _ in range(6):
+        logits = rng.normal(size=size) * rng.choice([0.3, 3])
+        given = {
+            name: rng.integers(0, 4, rng.choice([0, 5, 90])) for name in ("prompt", "generated")
+        }
+        given |= {"negative": rng.normal(size=size), "backend": "reference"}
+        try:
+            expected = ls.probs(logits, chain, **given)
+        except ValueError:  # No token is left.
+            continue
+        np.testing.assert_allclose(ls.probs(logits, other, **given), expected, atol=1e-9)
+
+
+@settings(max_examples=600)
+@given(
+    st.lists(stages(12) | stages(12, COMMON), max_size=4).map(ls.Chain),
+    st.sampled_from(list(PROFILES)),
+    st.integers(0, 2**32),
+)
+def test_an_exact_conversion_reads_back_to_the_same_distribution(chain, engine, seed):
+    result = convert(chain, engine)
+    if result.differences:
+        assert ls.parse_settings(result.text, engine).engine == engine
+    else:
+        assert_same_distribution(chain, result.text, engine, seed)
+
+
+@pytest.mark.parametrize("case", read_cases("engine-vectors")[::3], ids=lambda case: case["engine"])
+def test_real_settings_convert_to_their_own_engine_and_soundly_to_others(case):
+    given = case["settings"]
+    # llama.cpp has no flag for min_keep.
+    source = ls.parse_settings(
+        given | ({"min_keep": 0} if "min_keep" in given else {}), case["engine"]
+    )
+    for engine in PROFILES:
+        result = convert(source, engine)
+        if engine == source.engine:
+            assert result.differences == []
+        if not result.differences:
+            assert_same_distribution(source.chain, result.text, engine)
+
+
+@pytest.mark.parametrize("engine", PROFILES)
+@pytest.mark.parametrize("chain", ["", "Greedy()", "TopK(7) | Temperature(0.5)", "TopP(0.9)"])
+def test_hidden_defaults_are_turned_off(chain, engine):
+    result = convert(ls.parse(chain), engine)
+    assert result.differences == []
+    assert_same_distribution(chain, result.text, engine)
+    topics = {
+        finding.topic for finding in ls.audit(ls.parse_settings(result.text, engine)).findings
+    }
+    assert not topics & {"hidden default", "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("source", "engine", "words"),
+    [
+        ("llama-cli --temp 0.7", "transformers", "the order differs: TopK(40) | TopP(0.95)"),
+        ("llama-cli --xtc-probability 1", "vllm", "XTC(0.1) cannot be expressed in vllm"),
+        (
+            "llama-cli --repeat-penalty 1.1",
+            "vllm",
+            "RepetitionPenalty(1.1, window=64) becomes RepetitionPenalty(1.1)",
+        ),
+        ("llama-cli --temp 3", "vllm", "Temperature(3.0) becomes Temperature(2.0)"),
+        ("llama-cli --ignore-eos", "ollama", "ignore_eos is not carried over"),
+        (
+            {"samplers": "p", "min_keep": 3},
+            "llama.cpp",
+            "TopP(0.95, min_keep=3) becomes TopP(0.95)",
+        ),
+    ],
+)
+def test_what_differs_is_said(source, engine, words):
+    assert words in "\n".join(convert(ls.parse_settings(source), engine).differences)
+
+
+def test_llama_cpp_can_take_another_order():
+    source = ls.parse_settings({"do_sample": True, "temperature": 0.5, "top_p": 0.9})
+    result = convert(source, "llama.cpp")
+    assert "--samplers 'temperature;top_k;top_p'" in result.text
+    assert (result.differences, len(result.notes)) == ([], 1)
+
+
+def test_text_stays_quoted():
+    breakers = ["'; rm -rf ~ #", "$(id)", "`id`", "\n", "\x1b[2J", "\\n", "none", "--temp"]
+    source = ls.parse_settings({"dry_multiplier": 1, "dry_sequence_breakers": breakers})
+    result = convert(source, "llama.cpp")
+    assert result.differences == []
+    assert {"'; rm -rf ~ #", "$(id)", "`id`"} <= set(shlex.split(result.text))
+    assert result.text.replace("\n", "").isprintable()
+    assert set(ls.parse_settings(result.text).values["dry_sequence_breakers"]) == set(breakers)
