@@ -31,7 +31,7 @@ def assert_same_distribution(chain, text, engine, seed=0, size=96):
         np.testing.assert_allclose(ls.probs(logits, other, **given), expected, atol=1e-9)
 
 
-@settings(max_examples=600)
+@settings(max_examples=4 * settings.default.max_examples)
 @given(
     st.lists(stages(12) | stages(12, COMMON), max_size=4).map(ls.Chain),
     st.sampled_from(list(PROFILES)),

@@ -143,6 +143,9 @@ def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
             return False
         return carry(trial.chain)[-1].is_argmax and not any(f.moves_top for f in trial.findings)
 
+    def without(name: str) -> dict[str, Any]:
+        return {key: value for key, value in changes.items() if key != name}
+
     stateable = filter(profile.can_state, profile.settings)
     changes = {name: profile.settings[name].neutral for name in stateable}
     changes |= {name: off for name, off in profile.unmodelled.items() if name in settings.stated}
@@ -150,10 +153,7 @@ def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
     if not proves(changes):
         return {}
     # Secondary settings come late in a profile, and go first. What makes it greedy goes last.
-    for name in [
-        *(name for name in reversed(changes) if name not in profile.greedy),
-        *profile.greedy,
-    ]:
-        if proves(fewer := {k: v for k, v in changes.items() if k != name}):
-            changes = fewer
+    order = [*(name for name in reversed(changes) if name not in profile.greedy), *profile.greedy]
+    while needless := next((n for n in order if n in changes and proves(without(n))), None):
+        changes = without(needless)
     return changes

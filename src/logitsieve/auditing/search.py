@@ -4,22 +4,23 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.backends.program import plan_for
-from logitsieve.chain import Chain, Floats
+from logitsieve.backends.program import Plan, plan_for
+from logitsieve.chain import Chain, Floats, Ids
 from logitsieve.sampling import probs
-from logitsieve.stages.edit import Allow, Ban
+from logitsieve.stages.edit import Allow
 from logitsieve.stages.history import RepetitionPenalty
+from logitsieve.stages.scale import Temperature
 
 FILLER = -100.0
 """The logit of each id that has no part in a counterexample."""
 NOTICEABLE = 1e-4
 """A token counts as drawable if its probability is at least this."""
 
-_LARGEST_ROW = 2**20
+_LARGEST_ROW, _LONGEST_HISTORY = 2**18, 10_000
 _BUDGET = 12_000_000  # Logits times stages, over all tries: a fraction of a second.
 _LEAST_COST = 3000
 
@@ -49,13 +50,13 @@ def is_random(found: Counterexample) -> bool:
 
 def find(chain: Chain, shows: Callable[[Counterexample], bool]) -> Counterexample | None:
     spent = 0
-    for logits, prompt, generated, negative in _candidates(chain):
+    for logits, generated, negative in _candidates(chain):
         try:
-            given: dict[str, Any] = {"prompt": prompt, "generated": generated, "negative": negative}
+            given: dict[str, Any] = {"generated": generated, "negative": negative}
             result = probs(logits, chain, backend="reference", **given)
         except (ValueError, IndexError):  # No token was left, or a user's stage needs more ids.
             result = np.zeros(len(logits))
-        found = Counterexample(logits, prompt, generated, negative, result)
+        found = Counterexample(logits, [], generated, negative, result)
         if shows(found):
             return found
         spent += max(len(logits), _LEAST_COST) * max(len(chain), 1)
@@ -73,74 +74,82 @@ def _shapes(chain: Chain) -> list[Floats]:
     """Gaps below the top, the simplest first. The chain's own numbers suggest sizes and slopes."""
     heat = math.prod(_numbers(chain, "t", "high"))
     slopes = [0.1, 1.0, 0.001, *([heat / 10] if 1e-300 < heat < 1e300 else []), 1e-6, 4.0]
+    ramps = [slope * np.arange(size, dtype=float) for size in (2, 3, 5, 12) for slope in slopes]
+
     narrowest = min([1.0, *_numbers(chain, "p", "mass", "h")])
-    counts = sorted(map(int, _numbers(chain, "min_keep", "top_k", "k")), reverse=True)[:2]
-    wide = [
-        n
-        for n in (math.ceil(min(2 / narrowest, 1e9)), *(4 * c for c in counts))
-        if n <= _LARGEST_ROW
-    ]
-    shapes: list[Any] = [slope * np.arange(size) for size in (2, 3, 5, 12) for slope in slopes]
-    # One token ahead of a crowd: the crowd is the more typical, and may tie at a cut.
-    crowds = [
-        np.concatenate([[0], lead + slope * np.arange(size)])
-        for size in dict.fromkeys([4, *wide, 40])
-        for lead, slope in (
-            (0.01, 0.01 / size),
-            (1.0, 0.01 / size),
-            (math.log(size), 0.1 / size),
-            (0.01, 0.0),
+    counts = sorted(_numbers(chain, "min_keep", "top_k", "k"), reverse=True)[:2]
+    sizes = [4, 2 / narrowest, *(4 * count for count in counts), 40]
+    crowds = []
+    for size in dict.fromkeys(math.ceil(size) for size in sizes if size <= _LARGEST_ROW):
+        # A crowd behind the top token is the more typical, and may tie at a cut.
+        crowd, far = np.arange(size) / (100 * size), math.log(size)
+        rests = (
+            0.01 + crowd,
+            1 + crowd,
+            far + crowd,
+            np.full(size, 0.01),
+            np.insert(far + crowd, 0, 0.1),
         )
-    ]
-    return shapes[:3] + [
-        shape
-        for pair in itertools.zip_longest(crowds, shapes[3:])
-        for shape in pair
-        if shape is not None
-    ]
+        crowds += [np.insert(rest, 0, 0.0) for rest in rests]
+    mixed = itertools.chain.from_iterable(itertools.zip_longest(crowds, ramps[3:]))
+    return [*ramps[:3], *(shape for shape in mixed if shape is not None)]
 
 
-def _candidates(chain: Chain) -> Iterator[tuple[Floats, list[int], list[int], Floats | None]]:
-    plan = plan_for(chain)
-    runs = [ids for op, *_ in plan.program if op.rule != "allow" for ids in op.sequences[:2]]
-    allowed = next((list(stage.ids) for stage in chain if type(stage) is Allow), [])
-    named = {token for op, *_ in plan.program for ids in op.sequences for token in ids}
-    free = list(itertools.islice((t for t in itertools.count() if t not in named), 2))
-    # The two leading tokens, and a history that must come first.
-    leaders = [(allowed[:2] + free)[:2], *([[free[0], allowed[0]]] if allowed else [])]
-    casts: list[tuple[list[int], list[int]]] = [(pair, []) for pair in leaders]
-    for *before, token in runs:
-        casts += [([token, free[0]], before), ([free[0], token], before)]
+class _Cast(NamedTuple):
+    """The ids to give the logits to, best first, and how the history must end."""
 
-    watches = plan.reads_history or plan.custom is not None
-    length = min(int(max([2, *_numbers(chain, "allowed_length", "n")])) + 1, 10_000)
-    until = min(int(max([0, *(s.until or 0 for s in chain if isinstance(s, Ban))])), 10_000)
-    # Which leader the history repeats, and how often.
-    histories = [
-        (0, 0),
-        *([(0, 1), (1, 1), (0, length), (1, length), (0, until)] if watches else []),
-    ]
-    minds_sign = any(isinstance(stage, RepetitionPenalty) for stage in chain)
-    tops = [5.0, 0.0] if minds_sign or _numbers(chain, "t") else [5.0]
+    ids: Ids
+    ending: list[int]
 
-    axes = (_shapes(chain), casts, histories, tops)
-    places = itertools.product(*(range(len(axis)) for axis in axes))
-    for shape, cast, history, top in sorted(
-        places, key=lambda p: p[0] + (p[1] > 0) + (p[2] > 0) + 3 * p[3]
-    ):
-        gaps, (pair, before), (who, times) = axes[0][shape], casts[cast], histories[history]
-        size = max(plan.largest_id + 1, len(gaps) + len(named), *(t + 1 for t in pair))
-        others = np.setdiff1d(
-            np.arange(size), [*pair, *(() if allowed else named)], assume_unique=False
-        )
-        others = others[np.argsort(~np.isin(others, allowed), kind="stable")] if allowed else others
-        ids = np.concatenate([pair, others])[: len(gaps)].astype(np.int64)
-        logits = np.full(size, FILLER)
-        logits[ids] = tops[top] - gaps[: len(ids)]
+
+def _casts(plan: Plan, longest: int) -> list[_Cast]:
+    """Tokens that the chain says nothing of; then each of a few that it names, first or second."""
+    listed = [op for op, *_ in plan.program if op.rule != "allow"]
+    named = [token for op in listed for ids in op.sequences for token in ids]
+    allowed = next((list(stage.ids) for stage in plan.chain if type(stage) is Allow), [])
+    unnamed = np.setdiff1d(np.arange(longest + len(named) + len(allowed) + 2), named + allowed)
+    usual = np.concatenate([allowed, unnamed]).astype(np.int64)
+    casts = [_Cast(usual, [])]
+    if allowed:
+        casts.append(_Cast(np.concatenate([unnamed[:1], allowed]), []))
+    for *ending, token in (ids for op in listed for ids in op.sequences[:2]):
+        others = usual[usual != token]
+        casts += [_Cast(np.insert(others, place, token), ending) for place in (0, 1)]
+    return casts
+
+
+def _histories(plan: Plan) -> list[tuple[int, int]]:
+    """Whether the first or the second token was generated, and how many times."""
+    if not plan.reads_history and plan.custom is None:
+        return [(0, 0)]
+    repeat = max([2, *_numbers(plan.chain, "allowed_length", "n")]) + 1
+    wait = max([0, *_numbers(plan.chain, "until")])
+    repeat, wait = (min(int(length), _LONGEST_HISTORY) for length in (repeat, wait))
+    return list(dict.fromkeys([(0, 0), (0, 1), (1, 1), (0, repeat), (1, repeat), (0, wait)]))
+
+
+def _candidates(chain: Chain) -> Iterator[tuple[Floats, list[int], Floats | None]]:
+    """Logits, the tokens generated and the negative logits, the simplest first."""
+    plan, shapes = plan_for(chain), _shapes(chain)
+    casts, histories = _casts(plan, max(map(len, shapes))), _histories(plan)
+    # At 0 the smallest gaps can be written, and the repetition penalty multiplies.
+    tries_zero = any(isinstance(stage, RepetitionPenalty | Temperature) for stage in chain)
+    tops = [5.0, 0.0] if tries_zero else [5.0]
+
+    places = itertools.product(*(range(len(axis)) for axis in (shapes, casts, histories, tops)))
+    for shape, cast, history, top in sorted(places, key=_complexity):
+        ids, (who, times) = casts[cast].ids[: len(shapes[shape])], histories[history]
+        logits = np.full(max(plan.largest_id, ids.max()) + 1, FILLER)
+        logits[ids] = tops[top] - shapes[shape][: len(ids)]
         if np.count_nonzero(logits == logits.max()) > 1:
             continue
         negative = None
         if plan.needs_negative:
-            negative = np.zeros(size)
-            negative[pair[(shape + who) % 2]] = 10.0
-        yield logits, [], [pair[who]] * times + before, negative
+            negative = np.zeros(len(logits))
+            negative[ids[(shape + who) % 2]] = 10.0
+        yield logits, [int(ids[who])] * times + casts[cast].ending, negative
+
+
+def _complexity(place: tuple[int, ...]) -> int:
+    shape, cast, history, top = place
+    return shape + (cast > 0) + (history > 0) + 3 * top

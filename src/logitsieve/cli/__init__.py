@@ -1,6 +1,5 @@
 """The `logitsieve` command."""
 
-import importlib.metadata
 from typing import Annotated
 
 import typer
@@ -19,6 +18,8 @@ for command in (generate, explain, audit, convert, stages):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        import importlib.metadata  # Here, since it would add a tenth to every command's start.
+
         print(f"logitsieve {importlib.metadata.version('logitsieve')}")
         raise typer.Exit
 

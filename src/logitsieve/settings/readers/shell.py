@@ -32,7 +32,7 @@ def _dialect(text: str) -> Dialect:
 def _pieces(dialect: Dialect) -> re.Pattern[str]:
     escape, inner = re.escape(dialect.escape), re.escape(dialect.escape_in_quotes)
     single = r"""\$?'(?P<single>[^']*+)' | ‘(?P<curly>[^’]*+)’ |""" if dialect.single_quotes else ""
-    unclosed = "\"'“" if dialect.single_quotes else '"“'
+    unclosed = "\"'“‘" if dialect.single_quotes else '"“'
     return re.compile(
         rf"""(?P<joined> {escape}[ \t]*+(?:\n\s*+(?:(?:>>?|More\?)[ \t])?|\Z) )
         | (?P<end> \n\s*+(?:{_PROMPT}[ \t]|```.*)? | &&|\|\|?|;(?!\S)|(?<!\S)&(?!\S) )
