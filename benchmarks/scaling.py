@@ -38,16 +38,19 @@ def batch() -> None:
                 np.max(logits[: len(logits) // 2], axis=1)
                 half.result()
 
-            for size in (8, 64, 640):
-                batches = [np.resize(data.real_rows(), (size, data.VOCABULARY))]
-                ours = []
-                for threads in "12":
-                    with mock.patch.dict(os.environ, LOGITSIEVE_THREADS=threads):
-                        ours.append(time_ours(TOP_P, np.array(batches)).median)
-                one = time_calls(lambda logits, _: np.max(logits, axis=1), batches).median
-                two = time_calls(max_on_two, batches).median
-                per_row = f"{ours[0] / size:.1f}", f"{ours[0] / one:.1f}"
-                yield [size, *per_row, f"{ours[0] / ours[1]:.2f}x", f"{one / two:.2f}x"]
+            for size in (64, 640):
+                batches = np.resize(data.real_rows(), (1, size, data.VOCABULARY))
+                rounds = []
+                for _ in range(5):  # In turns, so that a busy machine slows all four alike.
+                    times = []
+                    for threads in "12":
+                        with mock.patch.dict(os.environ, LOGITSIEVE_THREADS=threads):
+                            times.append(time_ours(TOP_P, batches).median)
+                    calls = (lambda logits, _: np.max(logits, axis=1), max_on_two)
+                    rounds.append([*times, *(time_calls(call, batches).median for call in calls)])
+                ours, shared, one, two = np.median(rounds, axis=0)
+                speedups = f"{ours / shared:.2f}x", f"{one / two:.2f}x"
+                yield [size, f"{ours / size:.1f}", f"{ours / one:.1f}", *speedups]
 
     header = ["Rows", "µs a row", "Reads", "Two threads", "`numpy.max` on two"]
     table(f"Batch, with `{TOP_P}`", header, rows())

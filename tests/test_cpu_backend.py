@@ -104,3 +104,16 @@ def test_random_chains(part, data, seed):
 @given(calls(extreme=True), seeds)
 def test_extreme_parameters_and_logits(call, seed):
     check_against_reference(call, seed)
+
+
+@pytest.mark.parametrize(
+    "chain", ["AdaptiveP(0.5)", "AdaptiveP(0)", "Guidance(3) | Temperature(0.5)"]
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+def test_whole_row_rewrites_keep_their_precision(chain, dtype, tolerance):
+    """Sorted, so that whole blocks lie at each level of probability."""
+    logits = (12 - 2 * np.log(np.arange(1, 60_001))).astype(dtype)
+    given = {"negative": np.sqrt(logits - logits.min())}
+    expected = ls.logprobs(logits, chain, backend="reference", **given)
+    found = ls.logprobs(logits, chain, backend="cpu", **given)
+    np.testing.assert_allclose(found, expected, rtol=tolerance / 10, atol=tolerance)

@@ -13,7 +13,7 @@ import pytest
 
 import logitsieve as ls
 
-LOGITS = np.random.default_rng(0).normal(size=(48, 50_000)).astype(np.float32) * 3
+LOGITS = np.random.default_rng(0).normal(size=(48, 90_000)).astype(np.float32) * 3
 CHAINS = ["TopP(0.9)", "Typical(0.5)", "RepetitionPenalty(2) | TopK(5000)", "Mirostat(9)"] * 12
 PROMPT = np.arange(0, 50_000, 3)  # More tokens than a new workspace has room for.
 

@@ -232,3 +232,22 @@ def write_bump(
         return (miss * miss / (u + 1.0)).times_plus(-SHARPNESS, PEAK)
 
     return _rewrite(block, out, low, high, bump)
+
+
+@on_block(float64, float64)
+def write_tangent(
+    block: Block,
+    out: Block,
+    low: Vector,
+    high: Vector,
+    top: Vector,
+    rate: Vector,
+    slope: Vector,
+    start: Vector,
+) -> Any:
+    """Write `start + slope * weight`: the foot of AdaptiveP's bump, at half the cost."""
+
+    def tangent(x: Vector, _: Any) -> Vector:
+        return ((x - top) * rate).max(-60.0).exp2(1.0).times_plus(slope, start)
+
+    return _rewrite(block, out, low, high, tangent)

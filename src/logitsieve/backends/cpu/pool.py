@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 
-LOGITS_PER_THREAD = 2**19
+LOGITS_PER_THREAD = 2**20
 """Waking a thread takes about as long as reading this many logits."""
 _MOST_THREADS = 256
 

@@ -135,24 +135,36 @@ def guide(row: Row, op: Instruction, job: Job) -> int:
 
 
 @kernel
+def bump(probability: float, aim: float) -> float:
+    u = abs(probability - aim) / WIDTH
+    return PEAK - SHARPNESS * u * u / (1 + u)
+
+
+@kernel
 def adapt(row: Row, aim: float, rounding_shows: bool) -> None:
     spill_if_better(row, rounding_shows)
     top = top_logit(row)
     total = total_mass(row, top)
     _, cell, rate, weight = tail_weights(row, top)
     if cell > -INF:
+        # Under this probability, the bump leaves its tangent by less than a cell's own rounding.
+        straight, chance = 3e-5 if row.single else 1e-9, weight / total
+        foot = cell + math.log2(straight / chance) / rate
+        slope = chance * SHARPNESS * (1 - (1 + aim / WIDTH) ** -2) / WIDTH
+        low, high, start = row.low, row.high, bump(0.0, aim)
         for block in range(row.blocks):
-            if row.peaks[block] >= row.low:
-                cells, out = block_of(row, block), rehome(row, block)
-                row.peaks[block] = blocks.write_bump(
-                    cells, out, row.low, row.high, cell, rate, weight / total, aim
-                )[1]
-            else:
+            if row.peaks[block] < low:
                 empty_block(row, block)
+                continue
+            cells, out = block_of(row, block), rehome(row, block)
+            if row.peaks[block] < foot:
+                _, peak = blocks.write_tangent(cells, out, low, high, cell, rate, slope, start)
+            else:
+                _, peak = blocks.write_bump(cells, out, low, high, cell, rate, chance, aim)
+            row.peaks[block] = peak
         open_window(row)
     for index in range(row.size):
-        u = abs(row.weights[index] / total - aim) / WIDTH
-        row.values[index] = PEAK - SHARPNESS * u * u / (1 + u)
+        row.values[index] = bump(row.weights[index] / total, aim)
 
 
 @kernel
