@@ -151,7 +151,7 @@ def test_nothing_is_dropped_silently(source, engine, words):
         ("llama-cli --temp --top-k 1", "temperature must be"),
         ("llama-cli -l 5=1", "must look like 15043"),
         ('llama-cli -p "oops --temp 1', "never closed"),
-        ("llama-cli " + "‘" * 10**6, "never closed"),
+        ("llama-cli -p " + "‘" * 10**6, "never closed"),
         ("llama-cli --temp 1\nllama-cli --temp 2", "2 llama.cpp commands"),
         ("vllm serve m --seed 1", "command for vllm"),
         ('FROM a\nSYSTEM """x\nPARAMETER top_k 1', 'line 2.*opens """'),

@@ -175,6 +175,7 @@ def test_xtc_below_certainty_is_a_mixture(backend):
         ([3e38, -3e38], "f4", "Temperature(1e300)", [0.5, 0.5]),
         ([3e38, -3e38], "f4", "Temperature(0.5) | Typical(0.9)", [1, 0]),
         ([1e308, 9e307, -1e308], "f8", "Temperature(1e-30)", [1, 0, 0]),
+        ([1e308, 9e307], "f8", " | ".join(["Temperature(0.001)"] * 5), [1, 0]),
         ([-1e308, -9e307], "f8", "Temperature(0.1) | TopP(0.9)", [0, 1]),
         ([-3, -2], "f4", "RepetitionPenalty(1e308)", [0, 1]),
         ([2, 3], "f4", "RepetitionPenalty(1e-308)", [0, 1]),

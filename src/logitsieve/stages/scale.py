@@ -12,6 +12,8 @@ from logitsieve.stages.rowmath import affine, entropy, softmax, survivors
 
 __all__ = ["DynamicTemperature", "Temperature"]
 
+LARGEST_TOP = 1e300
+"""No temperature takes the top logit past this, where softmax has long since reached its limit."""
 COLDEST = 1e-30
 """An entropy that rounds to 0 must not turn DynamicTemperature into a cut."""
 
@@ -29,7 +31,10 @@ class Temperature(Builtin):
     t: Annotated[float, Number(0, usual=0.8)]
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        return affine(logits, over=self.t) if self.t else Greedy().apply(logits, context)
+        if self.t == 0:
+            return Greedy().apply(logits, context)
+        coldest = min(abs(float(logits.max())) / LARGEST_TOP, 1.0)
+        return affine(logits, over=max(self.t, coldest))
 
     def lower(self) -> list[Op]:
         if self.t == 0:

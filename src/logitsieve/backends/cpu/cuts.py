@@ -33,7 +33,7 @@ from logitsieve.backends.cpu.sequences import is_listed_alone
 from logitsieve.stages.feedback import STEEPEST_DROP, ZIPF_SAMPLE
 from logitsieve.stages.op import Kind, rule_code
 from logitsieve.stages.rank import FLAT_CURVE
-from logitsieve.stages.scale import COLDEST
+from logitsieve.stages.scale import COLDEST, LARGEST_TOP
 from logitsieve.stream import BLOCK
 
 TEMPERATURE, DYNAMIC = rule_code("temperature"), rule_code("dynamic")
@@ -65,7 +65,7 @@ def scale(row: Row, op: Instruction) -> bool:
     if temperature == 0:
         keep_best(row)
     else:
-        divide(row, temperature)
+        divide(row, max(temperature, min(abs(top_logit(row)) / LARGEST_TOP, 1.0)))
     return True
 
 
