@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from logitsieve.chain import Chain, Stage
-from logitsieve.limits import MAX_CHAIN_BYTES, MAX_STAGES
+from logitsieve.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
 from logitsieve.stages.base import STAGES
 from logitsieve.terminal import visible
 
@@ -32,7 +32,7 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     """
     if not isinstance(text, str):
         raise TypeError(f"chain text must be a str, not {type(text).__name__}")
-    if len(text) > MAX_CHAIN_BYTES or len(text.encode(errors="replace")) > MAX_CHAIN_BYTES:
+    if is_over(text, MAX_CHAIN_BYTES):
         raise ValueError(f"chain text is limited to 1 MB ({MAX_CHAIN_BYTES:,} bytes)")
     if _STRING_OR_COMMENT.sub("", text).count("|") >= MAX_STAGES:
         raise ValueError(f"a chain holds at most {MAX_STAGES} stages")

@@ -74,18 +74,21 @@ def _judge(chain: Chain) -> tuple[Verdict, search.Counterexample | None]:
 def _idle_stages(chain: Chain) -> dict[int, str]:
     """The places of stages that cannot change the draw, and why."""
     trail, idle = carry(chain), {}
+    # The first stage to leave one token is needed, even if a later one would do the same.
+    decisive = next((i for i, bounds in enumerate(trail[1:]) if bounds.most == 1), -1)
     for index, stage in enumerate(chain):
+        if index == decisive:
+            continue
         most = trail[index].most
         if is_neutral(stage):
             idle[index] = "this value turns it off"
         elif most == 1 and not can_remove_any(stage):
-            first = next(i for i, bounds in enumerate(trail) if bounds.most == 1)
-            idle[index] = f"only one token is left after {chain[first - 1]}"
+            idle[index] = f"only one token is left after {chain[decisive]}"
         elif type(stage) is TopK and stage.k >= most:
             idle[index] = f"no more than {most} tokens reach it"
         elif keeps_the_leader(stage) and (picker := _picked_by(chain[index + 1 :])):
             idle[index] = f"it never changes which token leads, and {picker} then takes that one"
-    return idle if trail[-1].most > 1 else _sparing_the_picker(chain, idle)
+    return idle
 
 
 def _is_picker(stage: Stage) -> bool:
@@ -99,13 +102,6 @@ def _picked_by(later: Chain) -> Stage | None:
         if not (keeps_the_leader(stage) or is_neutral(stage)):
             break
     return None
-
-
-def _sparing_the_picker(chain: Chain, idle: dict[int, str]) -> dict[int, str]:
-    """Two stages that each take the top token make each other idle, yet one of them is needed."""
-    trail = carry(chain)
-    first = next(i for i, bounds in enumerate(trail) if bounds.most == 1) - 1
-    return {index: why for index, why in idle.items() if index != first}
 
 
 def _review(settings: Settings) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The chain that `generate` and `explain` run: from --chain, or from another engine's settings."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from logitsieve.chain import Chain
 from logitsieve.cli import options
@@ -16,11 +16,10 @@ from logitsieve.text import resolve_text
 class _NoText:
     """The tokenizer of logits that have only ids."""
 
-    def __getattr__(self, name: str) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("these logits have no text, so the chain must name tokens by their ids")
 
-    def __len__(self) -> int:
-        return len(self.tokens)
+    encode = decode = __len__ = _refuse
 
 
 class ChosenChain:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from logitsieve.limits import MAX_SETTINGS_BYTES
+from logitsieve.limits import MAX_SETTINGS_BYTES, is_over
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import command_line, gguf, modelfile, request
@@ -67,10 +67,7 @@ def read_source(source: str | Mapping[str, Any], engine: str | None) -> Source:
             f"settings must be text or a mapping, not {type(source).__name__}; "
             "load_settings reads files"
         )
-    if (
-        len(source) > MAX_SETTINGS_BYTES
-        or len(source.encode(errors="replace")) > MAX_SETTINGS_BYTES
-    ):
+    if is_over(source, MAX_SETTINGS_BYTES):
         raise ValueError(_TOO_LARGE)
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():

@@ -43,7 +43,7 @@ def read(text: str, start: int, engine: str | None) -> Source:
             _take(source, flag, value)
         elif flag in flags.CONSTRAINTS:
             source.note(Topic.NOTE, written, "it masks tokens before the chain sees them")
-        elif flag not in flags.OTHERS_WITH_A_VALUE | flags.OTHERS:
+        elif flag not in flags.OTHERS_WITH_A_VALUE and flag not in flags.OTHERS:
             unread += [] if flag.startswith(flags.OTHER_FAMILIES) else [written]
     for written in list(dict.fromkeys(unread))[:MOST_NOTES]:
         near = closest(written, [*flags.SAMPLING, *flags.SWITCHES], cutoff=0.75)
