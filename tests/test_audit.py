@@ -201,3 +201,8 @@ def test_what_the_chain_leaves_out_makes_the_verdict_unknown(source, engine):
 def test_the_advice_leaves_a_working_shortcut_alone():
     settings = ls.parse_settings("llama-cli --temp 0 --repeat-penalty 1.1")
     assert ls.audit(settings).changes == {"repeat_penalty": 1}
+
+
+def test_a_real_tokenizers_ids_do_not_exhaust_the_search():
+    chain = "DRY(0.8, breakers=[5, 150000]) | TopK(40) | MinP(0.05) | XTC(0.1) | Temperature(1.4)"
+    assert ls.audit(chain).verdict == "random"

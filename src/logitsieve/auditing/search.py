@@ -48,9 +48,11 @@ def is_random(found: Counterexample) -> bool:
     return bool(np.count_nonzero(found.probs) > 1 and 1 - found.probs.max() >= NOTICEABLE)
 
 
-def find(chain: Chain, shows: Callable[[Counterexample], bool]) -> Counterexample | None:
+def find(
+    chain: Chain, shows: Callable[[Counterexample], bool], plain: bool = False
+) -> Counterexample | None:
     spent = 0
-    for logits, generated, negative in _candidates(chain):
+    for logits, generated, negative in _candidates(chain, plain):
         try:
             given: dict[str, Any] = {"generated": generated, "negative": negative}
             result = probs(logits, chain, backend="reference", **given)
@@ -61,7 +63,8 @@ def find(chain: Chain, shows: Callable[[Counterexample], bool]) -> Counterexampl
             return found
         spent += max(len(logits), _LEAST_COST) * max(len(chain), 1)
         if spent > _BUDGET:
-            break
+            # A large id makes every try dear, and histories can use it up before many shapes.
+            return None if plain else find(chain, shows, plain=True)
     return None
 
 
@@ -128,13 +131,15 @@ def _histories(plan: Plan) -> list[tuple[int, int]]:
     return list(dict.fromkeys([(0, 0), (0, 1), (1, 1), (0, repeat), (1, repeat), (0, wait)]))
 
 
-def _candidates(chain: Chain) -> Iterator[tuple[Floats, list[int], Floats | None]]:
+def _candidates(chain: Chain, plain: bool) -> Iterator[tuple[Floats, list[int], Floats | None]]:
     """Logits, the tokens generated and the negative logits, the simplest first."""
     plan, shapes = plan_for(chain), _shapes(chain)
     casts, histories = _casts(plan, max(map(len, shapes))), _histories(plan)
     # At 0 the smallest gaps can be written, and the repetition penalty multiplies.
     tries_zero = any(isinstance(stage, RepetitionPenalty | Temperature) for stage in chain)
     tops = [5.0, 0.0] if tries_zero else [5.0]
+    if plain:
+        casts, histories, tops = casts[:1], histories[:1], tops[:1]
 
     places = itertools.product(*(range(len(axis)) for axis in (shapes, casts, histories, tops)))
     for shape, cast, history, top in sorted(places, key=_complexity):
