@@ -1,25 +1,28 @@
+"""`make test-gpu` reads this with only pytest, NumPy, torch and Triton installed."""
+
+import importlib.util
 import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+import torch
 
 import logitsieve as ls
 
 if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
-_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=150, derandomize=True, **_QUIET)
-settings.register_profile("deep", max_examples=4000, **_QUIET)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=150, derandomize=True, **_QUIET)
+    settings.register_profile("deep", max_examples=4000, **_QUIET)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
 def _names_for_doctests(doctest_namespace):
     doctest_namespace.update(ls=ls, np=np)
-
-
-@pytest.fixture(params=["reference", "cpu"])
-def backend(request):
-    return request.param

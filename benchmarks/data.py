@@ -7,8 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from benchmarks.stored import VOCABULARY, widened
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY = 151_936
 ROWS = 64
 _CACHE = Path(__file__).parent / ".cache" / "smollm2.npz"
 
@@ -49,12 +50,7 @@ def text(length: int) -> np.ndarray:
 
 @functools.cache
 def real_rows(vocabulary: int = VOCABULARY, count: int = ROWS) -> np.ndarray:
-    """The model's rows, widened with values resampled from each row's lower 90%."""
-    rng, rows = np.random.default_rng(0), []
-    for row in _recorded()["logits"][:count]:
-        lower = np.sort(row)[: len(row) * 9 // 10]
-        rows.append(np.concatenate([row, rng.choice(lower, vocabulary - len(row))]))
-    return np.stack(rows)
+    return widened(_recorded()["logits"][:count], vocabulary)
 
 
 def hard_rows(count: int = 4) -> dict[str, np.ndarray]:
@@ -67,3 +63,13 @@ def hard_rows(count: int = 4) -> dict[str, np.ndarray]:
         "99% masked": np.where(rng.random(real.shape) < 0.99, np.float32(-np.inf), real),
         "bfloat16": real.astype(ml_dtypes.bfloat16),
     }
+
+
+def model_as_gguf() -> str:
+    from benchmarks.gguf_models import write_gguf
+
+    path = _CACHE.with_suffix(".gguf")
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_gguf(*model_and_tokenizer(), path.with_suffix(".part")).rename(path)
+    return str(path)

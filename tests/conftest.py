@@ -1,9 +1,7 @@
-"""A tiny random model with a real tokenizer, made on the spot."""
+"""The backends, and a tiny random model with a real tokenizer."""
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 CORPUS = [
     'The keeper said: "the lamp is lit".\n\nThe lamp turns. The sea is dark, the lamp is not.'
@@ -11,7 +9,31 @@ CORPUS = [
 
 
 @pytest.fixture(scope="session")
+def gpu():
+    """The device that the kernels run on. Without a GPU they are interpreted, and watched."""
+    if not pytest.importorskip("triton").knobs.runtime.interpret:
+        yield "cuda"
+        return
+    import sanitizer
+
+    with pytest.MonkeyPatch.context() as patch:
+        sanitizer.hurry(patch)
+        sanitizer.install(patch)
+        yield "cpu"
+
+
+@pytest.fixture(params=["reference", "cpu", "gpu"])
+def backend(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
+    import transformers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -33,6 +55,8 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def make_model(tokenizer):
+    import transformers
+
     def make(seed=0):
         config = transformers.LlamaConfig(
             vocab_size=len(tokenizer),
@@ -58,3 +82,12 @@ def model_folder(make_model, tokenizer, tmp_path_factory):
     make_model().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def any_model_is_tiny(model_folder, monkeypatch):
+    import transformers
+
+    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        load = auto.from_pretrained
+        monkeypatch.setattr(auto, "from_pretrained", lambda _, f=load, **k: f(model_folder, **k))

@@ -108,10 +108,9 @@ def test_flagged_rows_leave_the_others_right(backend):
         ({"state": 3}, TypeError, "state must be"),
         ({"top": -1}, ValueError, "top must be"),
         ({"backend": "fast"}, ValueError, "backend must be one of"),
-        ({"backend": "gpu"}, RuntimeError, "no GPU backend"),
         ({"on_invalid": "ignore"}, ValueError, "on_invalid must be"),
     ],
 )
-def test_a_bad_argument_is_named(given, error, words):
+def test_a_bad_argument_is_named(given, error, words, backend):
     with pytest.raises(error, match=words):
-        ls.draw(**{"logits": rows(), "chain": ""} | given)
+        ls.draw(**{"logits": rows(), "chain": "", "backend": backend} | given)

@@ -23,7 +23,8 @@ def test_it_equals_a_loop_over_draw(backend):
     prompt = [[1, 2], [3]]
     sampler = ls.Sampler(CHAIN, seed=7, prompt=prompt, backend=backend)
     generated, state = np.empty((2, 0), int), None
-    for step, logits in enumerate(STEPS):
+    steps = STEPS[:2] if backend == "gpu" else STEPS  # Interpreted, a step takes seconds.
+    for step, logits in enumerate(steps):
         given = {"prompt": prompt, "generated": generated, "state": state, "backend": backend}
         expected = ls.draw(logits, CHAIN, seed=7, **given)
         assert np.array_equal(sampler.probs(logits), ls.probs(logits, CHAIN, **given))
@@ -31,7 +32,7 @@ def test_it_equals_a_loop_over_draw(backend):
         tokens = sampler(logits) if step % 2 else sampler.draw(logits).token
         assert (tokens.tolist(), sampler.state) == (expected.token.tolist(), expected.state)
         generated, state = np.column_stack([generated, tokens]), expected.state
-    assert (sampler.generated, sampler.step) == (generated.tolist(), len(STEPS))
+    assert (sampler.generated, sampler.step) == (generated.tolist(), len(steps))
 
 
 @pytest.mark.parametrize(

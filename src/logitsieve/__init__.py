@@ -8,6 +8,7 @@ from logitsieve.chain import Context as Context
 from logitsieve.chain import Stage as Stage
 from logitsieve.explaining import Explanation as Explanation
 from logitsieve.explaining import explain as explain
+from logitsieve.prepared import PreparedBatch as PreparedBatch
 from logitsieve.results import Draw as Draw
 from logitsieve.sampler import Sampler as Sampler
 from logitsieve.sampling import draw as draw

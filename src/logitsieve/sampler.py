@@ -1,16 +1,18 @@
 """A sampler for a decoding loop."""
 
+import contextlib
 import copy
 import math
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from logitsieve.backends import arguments
 from logitsieve.backends.arguments import Shape, State
 from logitsieve.backends.arrays import to_numpy
-from logitsieve.backends.batch import Batch, fresh_seed, of_row
-from logitsieve.backends.choice import check_name, choose
+from logitsieve.backends.batch import Batch, fresh_seed, of_row, read_plans
+from logitsieve.backends.choice import check_name, choose, wants_gpu
 from logitsieve.backends.outcome import TOSS
 from logitsieve.backends.program import plan_for
 from logitsieve.backends.shortcut import FAST, try_pick
@@ -18,9 +20,12 @@ from logitsieve.chain import Chain, Ids
 from logitsieve.explaining import Explanation, explain_batch
 from logitsieve.limits import MAX_VOCABULARY
 from logitsieve.results import FLAGGED, Draw, checked, next_states, shaped, wants_flags
-from logitsieve.sampling import BackendName, Chains, OnInvalid, draw_batch, probs_batch
+from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_top, draw_batch, probs_batch
 from logitsieve.stages.parameters import Count
 from logitsieve.transcript import Transcript
+
+if TYPE_CHECKING:
+    from logitsieve.mirror import Mirror
 
 
 class Sampler:
@@ -41,6 +46,8 @@ class Sampler:
     _shape: Shape
     _steps: int
     _vocabulary: int
+    _mirror: "Mirror | None" = None
+    """The rows on a GPU. It may be some steps ahead of `_rows`: see `_transcripts`."""
 
     def __init__(
         self,
@@ -84,20 +91,23 @@ class Sampler:
     @property
     def generated(self) -> list[Any]:
         """The tokens recorded; for a batch, a list for each row."""
-        rows = [row.generated.tolist() for row in self._rows]
+        rows = [row.generated.tolist() for row in self._transcripts()]
         return rows if self._shape or not rows else rows[0]
 
     @property
     def state(self) -> State | list[State] | None:
         """The feedback state, as `draw` gives it. None before the first step."""
-        states = [row.state for row in self._rows]
+        states = [row.state for row in self._transcripts()]
         return None if not self._steps else states if self._shape else states[0]
 
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Draw a token for each row, and record it."""
+        if self._wants_gpu(logits):
+            with self._on_gpu(logits, mask, negative, steps=1) as (mirror, rows):
+                return mirror.sample(rows)
         if (
             len(self._rows) == 1
-            and mask is negative is self._lane is None
+            and mask is negative is self._lane is self._mirror is None
             and self._backend in FAST
         ):
             (row,) = self._rows
@@ -119,6 +129,9 @@ class Sampler:
 
     def draw(self, logits: Any, *, mask: Any = None, negative: Any = None, top: int = 0) -> Draw:
         """Like calling the sampler, with the result of `logitsieve.draw`."""
+        if self._wants_gpu(logits):
+            with self._on_gpu(logits, mask, negative, steps=1) as (mirror, rows):
+                return mirror.draw(rows, checked_top(top))
         batch = self._prepare(logits, mask, negative)
         result, tokens, states = draw_batch(batch, self._backend, top, self._flag)
         self._record(batch.shape, tokens, states)
@@ -126,6 +139,9 @@ class Sampler:
 
     def probs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """The distribution of the next draw. Nothing is recorded."""
+        if self._wants_gpu(logits):
+            with self._on_gpu(logits, mask, negative) as (mirror, rows):
+                return mirror.probs(rows)
         return probs_batch(self._prepare(logits, mask, negative), self._backend)
 
     def explain(
@@ -144,42 +160,60 @@ class Sampler:
         given = to_numpy(token, "token")
         tokens = arguments.read_history("token", given.ravel(), None)
         assert not isinstance(tokens, list)
-        batch = None if logits is None else self._prepare(logits, mask, negative)
-        shape = batch.shape if batch else self._shape if self._steps else given.shape
-        if given.ndim == 0:
+        states = None
+        if logits is None:
+            shape = self._shape if self._steps else given.shape
+            tokens = self._accepted(tokens, given.ndim, shape)
+            self._begin(shape)
+        elif self._wants_gpu(logits):
+            with self._on_gpu(logits, mask, negative) as (mirror, rows):
+                shape, tokens = rows.shape, self._accepted(tokens, given.ndim, rows.shape)
+                states = mirror.states_after(rows, np.maximum(tokens, 0))
+        else:
+            batch = self._prepare(logits, mask, negative)
+            shape, tokens = batch.shape, self._accepted(tokens, given.ndim, batch.shape)
+            if batch.state is not None:
+                scores = choose(self._backend, batch).score(batch, 0, np.maximum(tokens, 0), TOSS)
+                states = next_states(batch, checked(batch, scores.token, self._flag), scores)
+        self._record(shape, tokens, states)
+
+    def _accepted(self, tokens: Ids, axes: int, shape: Shape) -> Ids:
+        if axes == 0:
             tokens = tokens.repeat(math.prod(shape))
         arguments.one_for_each("token", tokens.tolist(), shape)
         vocabulary = self._vocabulary or MAX_VOCABULARY
         real = tokens[tokens != FLAGGED] if self._flag else tokens
         if (bad := arguments.first_bad_id(real, vocabulary)) is not None:
             raise arguments.bad_id_error("token", bad, vocabulary)
-        states = None
-        if batch is None:
-            self._begin(shape)
-        elif batch.state is not None:
-            scores = choose(self._backend, batch).score(batch, 0, np.maximum(tokens, 0), TOSS)
-            states = next_states(batch, checked(batch, scores.token, self._flag), scores)
-        self._record(shape, tokens, states)
+        return tokens
 
     def rewind(self, n: int = 1) -> None:
         """Take back the last `n` steps. Drawing again gives the same tokens."""
-        for _ in range(Count(0, self._steps).check("rewind: n", n)):
-            for row in self._rows:
+        if not (n := Count(0, self._steps).check("rewind: n", n)):
+            return
+        rows = self._transcripts()
+        for _ in range(n):
+            for row in rows:
                 row.undo()
             self._steps -= 1
+        if self._mirror is not None:
+            self._mirror.host_has_changed()
 
     def reset(self) -> None:
         """Go back to the prompt. The seed stays."""
-        self._rows, self._shape = [], ()
+        self._rows, self._shape, self._mirror = [], (), None
         self._steps = self._vocabulary = 0
 
     def copy(self) -> Self:
         """An independent sampler at the same point."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _rows=copy.deepcopy(self._rows))
+        vars(twin).update(self.__getstate__(), _rows=copy.deepcopy(self._transcripts()))
         return twin
 
     __copy__ = copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": self._transcripts(), "_mirror": None}
 
     def __repr__(self) -> str:
         return f"<Sampler {self._chain!r}, seed {self.seed}, step {self._steps}>"
@@ -197,20 +231,51 @@ class Sampler:
         for name, value in (("chain", self._chain), ("prompt", self._prompt)):
             if isinstance(value, list):
                 arguments.one_for_each(name, value, shape)
+        self._mirror = None
         self._rows = [
             Transcript(of_row(self._prompt, row), plan_for(of_row(self._chain, row)).start_state)
             for row in range(size)
         ]
 
+    def _transcripts(self) -> list[Transcript]:
+        if self._mirror is not None:
+            self._mirror.catch_up()
+        return self._rows
+
+    def _fit(self, shape: Shape, vocabulary: int) -> list[Transcript]:
+        """The transcripts, checked against the logits that have come."""
+        self._begin(shape)
+        rows = self._transcripts()
+        for row in rows:
+            if row.largest_id >= vocabulary > 0:
+                _check_ids(row, vocabulary)
+        if vocabulary != self._vocabulary:
+            self._vocabulary, self._mirror = vocabulary, None
+        return rows
+
+    def _wants_gpu(self, logits: Any) -> bool:
+        is_possible = self._backend == "gpu" or hasattr(logits, "is_cuda")
+        return is_possible and wants_gpu(self._backend, logits, self._chain)
+
+    @contextlib.contextmanager
+    def _on_gpu(
+        self, logits: Any, mask: Any, negative: Any, steps: int = 0
+    ) -> Iterator[tuple["Mirror", Any]]:
+        from logitsieve.mirror import Mirror, rows_on_device  # They import torch and Triton.
+
+        with rows_on_device(logits, mask, negative) as rows:
+            plan, _ = read_plans(self._chain, rows.shape, rows.vocabulary, negative is not None)
+            if self._mirror is None or not self._mirror.fits(rows):
+                transcripts = self._fit(rows.shape, rows.vocabulary)
+                stream = {"seed": self._seed, "lane": self._lane}
+                self._mirror = Mirror(rows, plan, transcripts, stream, self._flag)
+            yield self._mirror, rows
+            if steps:
+                self._shape, self._steps = rows.shape, self._steps + steps
+
     def _prepare(self, logits: Any, mask: Any, negative: Any) -> Batch:
         batch = Batch(logits, self._chain, mask, negative)
-        if batch.size != len(self._rows):
-            self._begin(batch.shape)
-        rows = self._rows
-        for row in rows:
-            if row.largest_id >= batch.vocabulary > 0:
-                _check_ids(row, batch.vocabulary)
-        self._vocabulary = batch.vocabulary
+        rows = self._fit(batch.shape, batch.vocabulary)
         if len(rows) == 1:
             batch.prompt, batch.generated = rows[0].prompt, rows[0].generated
         else:
@@ -226,8 +291,12 @@ class Sampler:
         return batch
 
     def _record(self, shape: Shape, tokens: Ids, states: list[State] | None) -> None:
-        for index, (row, token) in enumerate(zip(self._rows, tokens.tolist(), strict=True)):
+        for index, (row, token) in enumerate(
+            zip(self._transcripts(), tokens.tolist(), strict=True)
+        ):
             row.record(token, row.state if states is None else states[index])
+        if self._mirror is not None:
+            self._mirror.host_has_changed()
         self._shape, self._steps = shape, self._steps + 1
 
 

@@ -9,7 +9,7 @@ from logitsieve.backends import mixture
 from logitsieve.backends.arguments import State
 from logitsieve.backends.arrays import Array, narrow
 from logitsieve.backends.batch import NOTHING, Batch
-from logitsieve.backends.choice import choose
+from logitsieve.backends.choice import choose, load_gpu, wants_gpu
 from logitsieve.backends.program import ChainLike
 from logitsieve.backends.shortcut import FAST, try_pick
 from logitsieve.chain import Ids
@@ -54,7 +54,7 @@ def sample(
         state: What the last `draw` returned, for feedback stages.
         mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
         negative: The second set of logits, for `Guidance`.
-        backend: "auto", "reference" or "cpu". A named backend runs or raises.
+        backend: "auto", "reference", "cpu" or "gpu". A named backend runs or raises.
         on_invalid: "flag" gives token -1 for a bad row, in place of an error.
 
     Returns:
@@ -64,6 +64,9 @@ def sample(
     0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
+    if (backend == "gpu" or hasattr(logits, "is_cuda")) and wants_gpu(backend, logits, chain):
+        given = _given(prompt, generated, state, mask, negative)
+        return load_gpu().sample(logits, chain, flag, seed=seed, step=step, lane=lane, **given)
     bare = prompt is generated is NOTHING and lane is state is mask is negative is None
     if (
         bare
@@ -103,6 +106,10 @@ def draw(
     array([0, 1])
     """
     flag = wants_flags(on_invalid)
+    if wants_gpu(backend, logits, chain):
+        given = _given(prompt, generated, state, mask, negative)
+        given |= {"seed": seed, "step": step, "lane": lane}
+        return Draw(*load_gpu().draw(logits, chain, flag, checked_top(top), **given))
     batch = prepare(logits, chain, prompt, generated, state, mask, negative, flag)
     batch.set_stream(seed, step, lane)
     return draw_batch(batch, backend, top, flag)[0]
@@ -124,6 +131,9 @@ def probs(
     >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
     array([0.525, 0.475, 0.   ])
     """
+    if wants_gpu(backend, logits, chain):
+        given = _given(prompt, generated, state, mask, negative)
+        return load_gpu().whole_rows(logits, chain, exponentiate=True, **given)
     return probs_batch(prepare(logits, chain, prompt, generated, state, mask, negative), backend)
 
 
@@ -143,8 +153,19 @@ def logprobs(
     >>> logprobs([2.0, 1.9, -1.0], "TopK(2)").round(3)
     array([-0.644, -0.744,   -inf])
     """
+    if wants_gpu(backend, logits, chain):
+        given = _given(prompt, generated, state, mask, negative)
+        return load_gpu().whole_rows(logits, chain, exponentiate=False, **given)
     batch = prepare(logits, chain, prompt, generated, state, mask, negative)
     return shaped(batch, narrow(_whole_rows(batch, backend), batch.result_type))
+
+
+def _given(*values: Any) -> dict[str, Any]:
+    return dict(zip(("prompt", "generated", "state", "mask", "negative"), values, strict=True))
+
+
+def checked_top(top: int) -> int:
+    return _TOP.check("top", top) or 0
 
 
 def prepare(
@@ -166,7 +187,7 @@ def prepare(
 
 def draw_batch(batch: Batch, backend: str, top: int, flag: bool) -> tuple[Draw, Ids, list[State]]:
     """The caller's result, and its tokens and states with one entry for each row."""
-    top = min(_TOP.check("top", top) or 0, batch.vocabulary)
+    top = min(checked_top(top), batch.vocabulary)
     scores = mixture.draw(choose(backend, batch), batch, top)
     tokens = checked(batch, scores.token, flag)
     states = next_states(batch, tokens, scores)

@@ -4,16 +4,18 @@ import math
 import numbers
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from logitsieve.backends.arrays import Array, is_tensor, to_numpy
+from logitsieve.backends.device_state import DeviceState
 from logitsieve.chain import NO_IDS, Ids
 
 Shape = tuple[int, ...]
 State = tuple[float, ...]
 PADDING = -1
+_Table = TypeVar("_Table", bound=Any)  # A NumPy array or a tensor.
 
 
 def wrong_length(name: str, found: object, shape: Shape) -> ValueError:
@@ -128,11 +130,32 @@ def bad_id_error(name: str, token: int, vocabulary: int) -> ValueError:
     return ValueError(f"{name} holds the token id {token}, outside [0, {vocabulary}){hint}")
 
 
-def as_rows(name: str, table: Array, shape: Shape) -> Array:
+def as_rows(name: str, table: _Table, shape: Shape) -> _Table:
     """Reshape `(..., width)` to one row for the whole batch, or one for each of its rows."""
     if table.shape[:-1] not in ((), shape, (math.prod(shape),)):
-        raise wrong_length(name, f"shape {table.shape}", shape)
-    return table.reshape(math.prod(table.shape[:-1]), table.shape[-1])
+        raise wrong_length(name, f"shape {tuple(table.shape)}", shape)
+    rows: _Table = table.reshape(math.prod(table.shape[:-1]), table.shape[-1])
+    return rows
+
+
+def negative_rows(table: _Table, shape: Shape, vocabulary: int) -> _Table:
+    if table.shape[-1] != vocabulary:
+        raise ValueError(
+            f"negative has {table.shape[-1]} tokens in a row, but logits has {vocabulary}"
+        )
+    return as_rows("negative", table, shape)
+
+
+def mask_rows(table: _Table, packed: bool, shape: Shape, vocabulary: int) -> _Table:
+    words = -(-vocabulary // 32)
+    if not packed and str(table.dtype) not in ("bool", "torch.bool"):
+        raise TypeError(f"mask must hold booleans, or bits packed in int32, not {table.dtype}")
+    if table.shape[-1:] != (words if packed else vocabulary,):
+        raise ValueError(
+            f"mask has shape {tuple(table.shape)}, but a row of {vocabulary} tokens needs "
+            f"{vocabulary} booleans or {words} int32 words"
+        )
+    return as_rows("mask", table, shape)
 
 
 def read_mask(mask: Any, shape: Shape, vocabulary: int) -> Array:
@@ -144,16 +167,9 @@ def read_mask(mask: Any, shape: Shape, vocabulary: int) -> Array:
         return np.concatenate(
             [everything if row is None else read_mask(row, (), vocabulary) for row in rows]
         )
-    table = to_numpy(mask, "mask")
+    table: Array = to_numpy(mask, "mask")
     packed = table.dtype.kind in "iu" and table.itemsize == 4
-    if not packed and table.dtype != np.bool_:
-        raise TypeError(f"mask must hold booleans, or bits packed in int32, not {table.dtype}")
-    if table.shape[-1:] != (words if packed else vocabulary,):
-        raise ValueError(
-            f"mask has shape {table.shape}, but a row of {vocabulary} tokens needs {vocabulary} "
-            f"booleans or {words} int32 words"
-        )
-    table = as_rows("mask", table, shape)
+    table = mask_rows(table, packed, shape, vocabulary)
     if packed:
         return table.astype(np.uint32, order="C")
     bits = np.zeros((len(table), 4 * words), np.uint8)
@@ -165,6 +181,8 @@ def read_states(state: Any, starts: Sequence[State], shape: Shape) -> list[State
     """One state for each row. `starts` holds each row's starting state."""
     if state is None:
         return list(starts)
+    if isinstance(state, DeviceState):
+        state = state.to_host()
     if not isinstance(state, list | tuple):
         raise TypeError(f"state must be what draw returned, or one for each row, not {state!r}")
     shared = all(isinstance(item, numbers.Real) for item in state)
@@ -175,6 +193,8 @@ def read_states(state: Any, starts: Sequence[State], shape: Shape) -> list[State
 def _state(state: Any, start: State) -> State:
     if state is None:
         return start
+    if isinstance(state, DeviceState):
+        state = state.to_host()
     if not isinstance(state, list | tuple) or not all(isinstance(v, numbers.Real) for v in state):
         raise TypeError(f"a row's state must be what draw returned, or None, not {state!r}")
     if len(state) != len(start) or not all(map(math.isfinite, state)):

@@ -41,16 +41,19 @@ def read_logits(logits: Any, name: str = "logits") -> tuple[Array, Any]:
         array, device = _from_tensor(logits, name), logits.device
     else:
         array = _from_numbers(logits, name)
-    if array.ndim == 0:
-        raise ValueError(f"{name} must have shape (..., V), but it is a single number")
-    if array.shape[-1] > MAX_VOCABULARY:
-        raise ValueError(
-            f"{name} has {array.shape[-1]:,} tokens in a row; the limit is 2**24 "
-            f"({MAX_VOCABULARY:,})"
-        )
+    check_shape(array.shape, name)
     if array.strides[-1] != array.itemsize or not array.flags.aligned:
         array = array.copy(order="C")
     return array, device
+
+
+def check_shape(shape: tuple[int, ...], name: str) -> None:
+    if not shape:
+        raise ValueError(f"{name} must have shape (..., V), but it is a single number")
+    if shape[-1] > MAX_VOCABULARY:
+        raise ValueError(
+            f"{name} has {shape[-1]:,} tokens in a row; the limit is 2**24 ({MAX_VOCABULARY:,})"
+        )
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
@@ -59,7 +62,7 @@ def _from_tensor(tensor: Any, name: str) -> Array:
     if kind is torch.bfloat16:
         tensor = tensor.detach().resolve_neg().view(torch.uint16)
     elif kind not in (torch.float32, torch.float16, torch.float64):
-        raise _wrong_type(name, kind)
+        raise wrong_type(name, kind)
     return tensor.numpy(force=True)  # type: ignore[no-any-return]
 
 
@@ -74,10 +77,10 @@ def _from_numbers(logits: Any, name: str) -> Array:
         return array.astype(FLOAT64, copy=False)
     if kind.kind == "f" and kind.itemsize <= 8:
         return array.astype(kind.type, copy=False)  # Also puts the bytes in native order.
-    raise _wrong_type(name, kind if array.ndim else type(logits).__name__)
+    raise wrong_type(name, kind if array.ndim else type(logits).__name__)
 
 
-def _wrong_type(name: str, kind: object) -> TypeError:
+def wrong_type(name: str, kind: object) -> TypeError:
     return TypeError(f"{name} must hold float64, float32, float16 or bfloat16 values, not {kind}")
 
 

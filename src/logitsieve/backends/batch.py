@@ -39,6 +39,26 @@ def of_row(value: _T | list[_T], row: int) -> _T:
     return value[row] if isinstance(value, list) else value
 
 
+def read_plans(
+    chain: Any, shape: Shape, vocabulary: int, has_negative: bool
+) -> tuple[Plan | list[Plan], list[Plan]]:
+    """The plan of all rows or of each, and the distinct ones."""
+    of_rows: Plan | list[Plan]
+    if isinstance(chain, list | tuple):
+        of_rows = [plan_for(one) for one in arguments.one_for_each("chain", chain, shape)]
+        plans = list(dict.fromkeys(of_rows))
+    else:
+        of_rows = plan_for(chain)
+        plans = [of_rows]
+    for plan in plans:
+        if plan.largest_id >= vocabulary > 0:
+            stage = type(plan.chain[plan.largest_id_stage]).__name__
+            raise arguments.bad_id_error(f"chain: {stage}", plan.largest_id, vocabulary)
+        if plan.needs_negative and not has_negative:
+            raise ValueError(NO_NEGATIVE)
+    return of_rows, plans
+
+
 class Batch:
     """Rows of logits and what goes with them.
 
@@ -68,20 +88,8 @@ class Batch:
         self.logits = array.reshape(self.size, self.vocabulary)
         self.result_type = FLOAT64 if array.itemsize == 8 else FLOAT32
 
-        self.plan: Plan | list[Plan]
-        if isinstance(chain, list | tuple):
-            chains = arguments.one_for_each("chain", chain, self.shape)
-            self.plan = [plan_for(one) for one in chains]
-            self.plans = list(dict.fromkeys(self.plan))
-        else:
-            self.plan = plan_for(chain)
-            self.plans = [self.plan]
+        self.plan, self.plans = read_plans(chain, self.shape, self.vocabulary, negative is not None)
         for plan in self.plans:
-            if plan.largest_id >= self.vocabulary > 0:
-                stage = type(plan.chain[plan.largest_id_stage]).__name__
-                raise arguments.bad_id_error(f"chain: {stage}", plan.largest_id, self.vocabulary)
-            if plan.needs_negative and negative is None:
-                raise ValueError(NO_NEGATIVE)
             if plan.feedback and self.state is None:
                 self.set_state(None)
         if mask is not None:
@@ -91,11 +99,7 @@ class Batch:
 
     def _set_negative(self, negative: Any) -> None:
         table, _ = read_logits(negative, "negative")
-        if table.shape[-1] != self.vocabulary:
-            raise ValueError(
-                f"negative has {table.shape[-1]} tokens in a row, but logits has {self.vocabulary}"
-            )
-        table = arguments.as_rows("negative", table, self.shape)
+        table = arguments.negative_rows(table, self.shape, self.vocabulary)
         if 8 in (table.itemsize, self.logits.itemsize):  # Both are read at the finer precision.
             self.logits, table = widen(self.logits), widen(table)
         self.negative = table

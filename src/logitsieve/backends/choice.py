@@ -1,15 +1,18 @@
 """Which backend runs a batch."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from logitsieve.backends import reference
-from logitsieve.backends.arrays import Array
+from logitsieve.backends.arrays import Array, to_numpy
 from logitsieve.backends.batch import Batch
+from logitsieve.backends.gpu import availability
 from logitsieve.backends.outcome import Backend, Scores
+from logitsieve.backends.program import plan_for
 from logitsieve.chain import Ids
 
 NAMES = ("auto", "reference", "cpu", "gpu")
@@ -18,8 +21,37 @@ NAMES = ("auto", "reference", "cpu", "gpu")
 def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
+    if name == "gpu" and (reason := availability.obstacle()):
+        raise RuntimeError(f"the GPU backend cannot run: {reason}")
+
+
+def wants_gpu(name: str, logits: Any, chain: Any) -> bool:
+    """Whether a call stays on a device. If not, it becomes a `Batch`, and `choose` decides."""
     if name == "gpu":
-        raise RuntimeError('this version has no GPU backend: use backend="auto" or "cpu"')
+        check_name(name)
+    elif not (name == "auto" and getattr(logits, "is_cuda", False)):
+        return False
+    elif reason := availability.obstacle(logits.device):
+        warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=3)
+        return False
+    chains = chain if isinstance(chain, list | tuple) else [chain]
+    shape = logits.shape if hasattr(logits, "shape") else to_numpy(logits, "logits").shape
+    return 0 not in shape and all(plan_for(one).custom is None for one in chains)
+
+
+def load_gpu() -> Any:
+    from logitsieve.backends.gpu import calls  # It imports torch and Triton.
+
+    return calls
+
+
+def pick(name: str, batch: Batch) -> Ids:
+    """Draw for a batch that has to be on the host, with any backend."""
+    if name == "gpu" and batch.logits.size and not any(plan.custom for plan in batch.plans):
+        check_name(name)
+        tokens: Ids = load_gpu().pick_for(batch)
+        return tokens
+    return choose(name, batch).pick(batch)
 
 
 def choose(name: str, batch: Batch) -> Backend:

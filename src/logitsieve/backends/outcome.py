@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from logitsieve.backends.arguments import Shape
 from logitsieve.backends.arrays import Array
 from logitsieve.backends.batch import Batch, of_row
+from logitsieve.backends.program import Plan
 from logitsieve.chain import Floats, Ids
 
 TOSS = -1
@@ -25,6 +27,7 @@ class Fault(IntEnum):
     NEGATIVE_INFINITE = 7
     STAGE_GAVE_NAN = 8
     UNKNOWN_RULE = 9
+    BAD_ARGUMENT = 10
 
 
 FAULTS = 16
@@ -39,6 +42,7 @@ _CAUSES = {
     Fault.NEGATIVE_INFINITE: "the negative logits hold +inf",
     Fault.STAGE_GAVE_NAN: "{stage} returned NaN or +inf",
     Fault.UNKNOWN_RULE: "this backend has no op for {stage}",
+    Fault.BAD_ARGUMENT: "a token id, seed, step or lane is out of range",
 }
 
 
@@ -46,7 +50,15 @@ def fault_token(fault: Fault, stage: int = 0) -> int:
     return -(fault + FAULTS * stage)
 
 
-def fault_error(batch: Batch, row: int, token: int) -> ValueError:
+class Rows(Protocol):
+    """What an error must know of a call."""
+
+    shape: Shape
+    vocabulary: int
+    plan: Plan | list[Plan]
+
+
+def fault_error(batch: Rows, row: int, token: int) -> ValueError:
     index, fault = divmod(-token, FAULTS)
     cause = _CAUSES[Fault(fault)]
     if batch.vocabulary == 0:

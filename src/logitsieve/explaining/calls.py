@@ -8,7 +8,7 @@ import numpy as np
 
 from logitsieve.backends import reference
 from logitsieve.backends.batch import Batch
-from logitsieve.backends.choice import choose
+from logitsieve.backends.choice import pick
 from logitsieve.backends.outcome import fault_error
 from logitsieve.explaining.distribution import Distribution
 from logitsieve.explaining.explanation import KEPT, NEVER_THERE, Explanation
@@ -50,7 +50,7 @@ def explain(
 
 
 def explain_batch(batch: Batch, backend: str, tokenizer: Any) -> Explanation | list[Explanation]:
-    tokens = checked(batch, choose(backend, batch).pick(batch), flag=False).tolist()
+    tokens = checked(batch, pick(backend, batch), flag=False).tolist()
     text_of, rows = _text_lookup(tokenizer), []
     for index, token in enumerate(tokens):
         try:

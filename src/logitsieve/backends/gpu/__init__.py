@@ -1,0 +1,1 @@
+"""The Triton backend. `kernels/` runs on the device, and the files here feed it."""

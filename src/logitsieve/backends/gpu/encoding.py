@@ -1,0 +1,209 @@
+"""A plan as the words that the kernels read. See kernels/layout.py."""
+
+import hashlib
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from logitsieve.backends.gpu.kernels import layout
+from logitsieve.backends.gpu.kernels.layout import Header, Shortcut, Step
+from logitsieve.backends.program import Instruction, Plan
+from logitsieve.chain import Floats
+from logitsieve.stages.feedback import ZIPF_SAMPLE, AdaptiveP, Mirostat
+from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.scale import COLDEST
+
+UNBOUNDED = 2**29
+"""More than any count or history, and small enough to add up in 32 bits."""
+_NO_SUMS = {"top_k", "top_h", "mirostat_1", "min_p", "temperature", "allow"}
+_TAME_DIGITS, _QUICK_DIGITS = 100, 6
+
+
+class Room(NamedTuple):
+    """What some programs need of a launch. It decides the scratch memory, and no result."""
+
+    words: int = 0
+    whole: int = False
+    span: int = 0
+    named: int = 0
+    listed: int = 0
+    states: int = 0
+    reads_history: int = False
+    is_quick: int = False
+
+    def __or__(self, other: Self) -> "Room":
+        return Room(*map(max, self, other))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    words: Floats
+    room: Room
+    digest: bytes
+    """Stands for the words, since a long chain is encoded anew at every call."""
+
+
+def encode(plan: Plan) -> Program:
+    if (program := plan.encoded.get("gpu")) is None:
+        program = plan.encoded["gpu"] = _encode(plan)
+    return program
+
+
+def _encode(plan: Plan) -> Program:
+    ops = [op for op, *_ in plan.program]
+    drafts = [draft for instruction in plan.program for draft in _steps(plan, instruction)]
+    tables_at = int(layout.STEPS_AT) + len(drafts) * int(layout.STEP_WORDS)
+    steps: list[Step] = []
+    tables: list[float] = []
+    for step, table in drafts:
+        steps.append(step._replace(table=tables_at + len(tables)))
+        tables += table
+
+    whole = _is_wild(ops) or any(op.rule in ("guidance", "adaptive_p") for op in ops)
+    named = {ids[-1] for op in ops if op.rule in ("bias", "allow") for ids in op.sequences}
+    penalties = [op for op in ops if op.kind == Kind.EDIT and op.rule != "bias"]
+    span = max((_count(op.window) for op in penalties), default=0)
+    learners = [
+        place + 1
+        for place, step in enumerate(steps)
+        if step.rule == int(layout.ADAPTIVE_P)
+        or (step.rule == int(layout.LEARN) and place + 1 < len(steps))
+    ]
+    chances = plan.chances if plan.is_mixture else ()
+    header = Header(
+        steps=len(steps),
+        whole=whole,
+        span=span,
+        sees_prompt=any(op.sees_prompt for op in penalties),
+        reads_history=plan.reads_history,
+        named=tables_at + len(tables),
+        named_count=len(named),
+        watched=max(learners, default=0),
+        learns_last=bool(steps) and steps[-1].rule == int(layout.LEARN),
+        is_guided=plan.needs_negative,
+        coins=len(chances),
+    )
+    shortcut = _shortcut(ops)
+    parts = [shortcut, header, (*chances, 0, 0, 0, 0)[:4], *steps, tables, sorted(named)]
+    words = np.fromiter(itertools.chain(*parts), np.float64)
+    room = Room(
+        words=len(words),
+        whole=whole,
+        span=span,
+        named=len(named),
+        listed=max(map(_listed, ops), default=0),
+        states=len(plan.feedback),
+        reads_history=plan.reads_history,
+        is_quick=shortcut.applies,
+    )
+    return Program(words, room, hashlib.blake2b(words.data).digest())
+
+
+def _count(count: int) -> int:
+    return UNBOUNDED if count < 0 else min(count, UNBOUNDED)
+
+
+def _listed(op: Op) -> int:
+    """The most tokens that an op may sort."""
+    return {"tail_free": UNBOUNDED, "top_h": _count(op.k), "mirostat_1": ZIPF_SAMPLE}.get(
+        op.rule, 0
+    )
+
+
+def _steps(plan: Plan, instruction: Instruction) -> list[tuple[Step, list[float]]]:
+    op, stage = instruction.op, plan.chain[instruction.stage]
+    shortest, longest = op.repeats or (0, 0)
+    step = Step(
+        rule=int(getattr(layout, op.rule.upper())),
+        a=op.a,
+        b=op.b,
+        c=op.values[0] if op.rule == "dynamic" else 0,
+        k=min(op.k, UNBOUNDED),
+        min_keep=_count(op.min_keep),
+        keep_ties=op.keep_ties,
+        strict=op.strict,
+        coin=instruction.coin,
+        slot=instruction.slot,
+        stage=instruction.stage,
+        window=_count(op.window),
+        sees_prompt=op.sees_prompt,
+        shortest=_count(shortest),
+        longest=_count(longest),
+        measures=op.kind != Kind.EDIT and op.rule not in _NO_SUMS,
+        order=int(layout.BY_RANK),
+        table=0,
+        entries=len(op.sequences),
+    )
+    top_k = step._replace(rule=int(layout.TOP_K), min_keep=1)
+    if isinstance(stage, Mirostat):
+        learn = step._replace(rule=int(layout.LEARN), a=stage.tau, b=stage.eta, measures=True)
+        return [(step._replace(k=ZIPF_SAMPLE), []), (learn, [])]
+    if isinstance(stage, AdaptiveP):
+        return [(step._replace(b=stage.decay), [])]
+    if op.rule == "dynamic" and op.b == 0:
+        return [(top_k._replace(k=1), [])]
+    if op.rule == "typical":
+        pool = [top_k._replace(order=int(layout.BY_DISTANCE))] if op.k else []
+        order = layout.BY_SAME_DISTANCE if pool else layout.BY_DISTANCE
+        return [(one, []) for one in pool + [step._replace(order=int(order))] * (op.a < 1)]
+    if op.rule == "bias":
+        return [(step, _phrases([ids[::-1] for ids in op.sequences], op.values))]
+    if op.rule == "dry":
+        table = _phrases(list(op.sequences), (0.0,) * len(op.sequences))
+        return [(step._replace(k=max(map(len, op.sequences), default=0)), table)]
+    return [(step, sorted(ids[0] for ids in op.sequences))]
+
+
+def _phrases(phrases: list[tuple[int, ...]], values: tuple[float, ...]) -> list[float]:
+    """A table for kernels/tables.py. Among an id's phrases, one that is only the id comes first."""
+    entries = sorted(zip(phrases, values, strict=True), key=lambda e: (e[0][0], len(e[0]) > 1))
+    others = [ids[1:] for ids, _ in entries]
+    offsets = itertools.accumulate(map(len, others), initial=3 * len(entries) + 1)
+    firsts, amounts = [ids[0] for ids, _ in entries], [value for _, value in entries]
+    return [*firsts, *amounts, *offsets, *itertools.chain(*others)]
+
+
+def _digits(factor: float) -> float:
+    return abs(math.log10(abs(factor))) if 0 < abs(factor) < math.inf else 0.0
+
+
+def _is_wild(ops: list[Op]) -> bool:
+    """Whether values could leave float64's range if temperatures were only applied at the end."""
+    digits, largest = 0.0, 0.0
+    for op in ops:
+        if op.rule in ("temperature", "repetition"):
+            digits += _digits(op.a)
+        elif op.rule == "dynamic":
+            digits += max(_digits(max(op.a, min(op.b, COLDEST))), _digits(op.b))
+        elif op.kind == Kind.EDIT:
+            amounts = (abs(amount) for amount in (op.a, *op.values) if amount > -math.inf)
+            largest = max(largest, *amounts)
+    return digits + _digits(max(largest, 1.0)) > _TAME_DIGITS
+
+
+def _shortcut(ops: list[Op]) -> Shortcut:
+    """Top-k and min-p each keep a prefix whatever came before, so only top-p's place matters."""
+    chain, temperature = Shortcut(applies=True), 1.0
+    for op in ops:
+        has_top_p = chain.p < 1
+        if op.min_keep > 1:
+            return Shortcut()
+        if op.rule == "temperature":
+            temperature *= op.a
+            if not 10**-_QUICK_DIGITS < temperature < 10**_QUICK_DIGITS:
+                return Shortcut()
+        elif op.rule == "min_p":
+            chain = chain._replace(reach=min(chain.reach, -math.log(op.a) * temperature))
+        elif op.rule == "top_k" and not (has_top_p or chain.k):
+            chain = chain._replace(k=_count(op.k), k_keeps_ties=op.keep_ties)
+        elif op.rule == "top_k" and op.k == 1 and not op.keep_ties:
+            chain = Shortcut(applies=True, k=1)
+        elif op.rule == "top_p" and not has_top_p:
+            chain = chain._replace(p=op.a, p_keeps_ties=op.keep_ties, strict=op.strict)
+            chain = chain._replace(p_scale=1 / temperature, p_reach=chain.reach)
+        else:
+            return Shortcut()
+    return chain._replace(scale=1 / temperature)

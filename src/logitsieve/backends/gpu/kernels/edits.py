@@ -1,0 +1,166 @@
+"""Steps that change logits. Every token that they can change is in the head."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from logitsieve.backends.gpu.kernels.layout import (
+    ALLOW,
+    BIAS,
+    CHUNK,
+    DRY,
+    FREQUENCY,
+    GUIDANCE,
+    NEGATIVE_INFINITE,
+    NEGATIVE_NAN,
+    NO_REPEAT,
+    PRESENCE,
+    REPETITION,
+    Step,
+)
+from logitsieve.backends.gpu.kernels.measure import Measures, log_probability
+from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, affine, double, gaps, weights
+from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_repeats
+from logitsieve.backends.gpu.kernels.request import read_logits
+from logitsieve.backends.gpu.kernels.row import Row, read_head, replace_peaks, write_head
+from logitsieve.backends.gpu.kernels.tables import (
+    History,
+    find,
+    first_seen,
+    next_phrases,
+    phrase_length,
+    phrase_matches,
+)
+from logitsieve.stages import feedback, scale
+
+PEAK, SHARPNESS, WIDTH = map(tl.constexpr, (feedback.PEAK, feedback.SHARPNESS, feedback.WIDTH))
+LARGEST_TOP = tl.constexpr(scale.LARGEST_TOP)
+
+
+class Context(NamedTuple):
+    history: History
+    negative: tensor
+
+
+@triton.jit(noinline=True)
+def edit(
+    row: Row, step: Step, now: Measures, context: Context, divisor: tensor, number: tensor
+) -> tensor:
+    """Apply an edit, and give its fault or 0. `number` is a temperature or a feedback state.
+
+    The stored values are logits times `divisor`, so what is added to them is too.
+    """
+    tl.debug_barrier()
+    history, rule, acts = context.history, step.rule, tl.full((), 1, tl.int1)
+    fault, negative_top, negative_total = 0, double(0.0), double(1.0)
+    if (rule >= REPETITION) & (rule <= PRESENCE):
+        mark_counts(row, step, history)
+    elif (rule == DRY) | (rule == NO_REPEAT):
+        acts = history.length - first_seen(history, step) > step.shortest
+        mark_repeats(row, step, history)
+    elif rule == BIAS:
+        counted = history.length - tl.where(step.a > 0, 0, history.prompt_length)
+        acts = (step.k < 0) | (counted < step.k)
+    elif rule == ALLOW:
+        tl.debug_barrier()
+        replace_peaks(row, INF, -INF)
+    elif rule == GUIDANCE:
+        fault, negative_top, negative_total = _measure_negative(row, context.negative)
+        acts = fault == 0
+
+    done = tl.where(acts, 0, row.head_size)
+    while done < row.head_size:
+        slots = done + tl.arange(0, CHUNK)
+        x, ids = read_head(row, slots)
+        live = x > -INF
+        plus = tl.zeros((CHUNK,), tl.float64)
+        times, over, repeats = plus + 1, plus + 1, plus + 1
+        entries, is_named = find(step.table, step.entries, ids)
+        if rule < REPETITION:
+            over *= tl.maximum(number, tl.minimum(tl.abs(now.top) / LARGEST_TOP, 1.0))
+        elif rule <= PRESENCE:
+            counts = tl.load(row.marks + slots, live & ~is_named, 0)
+            if rule == REPETITION:
+                times = tl.where((counts > 0) & (x <= 0), step.a, times)
+                over = tl.where((counts > 0) & (x > 0), step.a, over)
+            else:
+                plus -= step.a
+                repeats = tl.where(rule == FREQUENCY, counts, tl.minimum(counts, 1)).to(tl.float64)
+        elif rule <= NO_REPEAT:
+            excess = tl.load(row.marks + slots, live, -1) - step.shortest
+            others, _ = phrase_length(step, entries, is_named)
+            is_repeat = (excess >= 0) & ~(is_named & (others == 0))
+            plus = tl.where(is_repeat, tl.where(rule == DRY, -step.a, -INF), 0.0)
+            repeats = _power(step.b, tl.where(is_repeat, excess, 0))
+        elif rule == BIAS:
+            plus = _total_bias(step, history, entries, live & is_named, ids)
+        elif rule == ALLOW:
+            x = tl.where(is_named, x, -INF)
+        elif rule == GUIDANCE:
+            negative = read_logits(context.negative, ids, live).to(tl.float64)
+            against = gaps(negative, negative_top, 1.0) - tl.log(negative_total)
+            plus = tl.where(negative > -INF, against, 0.0)
+            times = tl.where(negative > -INF, step.a, times)
+            x = log_probability(now, x) - plus
+        else:
+            p = weights(gaps(x, now.top, now.scale), row.source.logits) / now.total
+            u = tl.abs(p - tl.maximum(0.0, tl.minimum(2 * step.a - number, 1.0))) / WIDTH
+            x = tl.where(live, -(u * SHARPNESS * u / (1 + u)) + PEAK, -INF)
+        is_changed = (times != 1) | (over != 1) | (plus * repeats != 0)
+        edited = affine(x, times, over, plus * divisor, repeats)
+        write_head(row, slots, tl.where(is_changed, edited, x))
+        done += CHUNK
+    return fault
+
+
+@triton.jit
+def _power(base: tensor, exponents: tensor) -> tensor:
+    """By squaring, which unlike `exp` is exact where a tie could hang on it."""
+    result, largest = tl.full(exponents.shape, 1, tl.float64), tl.max(exponents)
+    while largest > 0:
+        result = tl.where(exponents & 1 != 0, result * base, result)
+        base, exponents, largest = base * base, exponents >> 1, largest >> 1
+    return result
+
+
+@triton.jit
+def _total_bias(step: Step, history: History, entries: tensor, live: tensor, ids: tensor) -> tensor:
+    total = tl.zeros(ids.shape, tl.float64)
+    while tl.max(live.to(tl.int32)) > 0:
+        matches, _ = phrase_matches(step, entries, live, history, ids * 0 + history.length, -1)
+        amounts = tl.load(step.table + step.entries + entries, matches, 0.0)
+        total = tl.minimum(total + amounts, double(LARGEST))
+        entries, live = next_phrases(step, entries, live, ids)
+    return total
+
+
+@triton.jit(noinline=True)
+def has_nan(logits: tensor, vocabulary: tensor) -> tensor:
+    tl.debug_barrier()
+    found, done = 0, 0
+    while done < vocabulary:
+        ids = done + tl.arange(0, CHUNK)
+        x = read_logits(logits, ids, ids < vocabulary)
+        found |= tl.max(tl.where(x == x, 0, 1))
+        done += CHUNK
+    return found > 0
+
+
+@triton.jit(noinline=True)
+def _measure_negative(row: Row, negative: tensor) -> tuple[tensor, tensor, tensor]:
+    """The negative row's fault, top logit and sum of weights."""
+    tl.debug_barrier()
+    top, total, done = double(-LARGEST), double(0.0), 0
+    while done < row.source.vocabulary:
+        ids = done + tl.arange(0, 4 * CHUNK)
+        x = read_logits(negative, ids, ids < row.source.vocabulary).to(tl.float64)
+        higher = tl.maximum(top, tl.max(tl.where(x < INF, x, INF)))
+        total = total * tl.exp(top - higher) + tl.sum(weights(x - higher, negative))
+        top = higher
+        done += 4 * CHUNK
+    fault = 0
+    if top == INF:
+        fault = tl.where(has_nan(negative, row.source.vocabulary), NEGATIVE_NAN, NEGATIVE_INFINITE)
+    return fault, top, total

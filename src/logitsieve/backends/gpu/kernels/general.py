@@ -1,0 +1,267 @@
+"""The third kernel: any program, with one thread block for each row."""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from logitsieve.backends.gpu.kernels.edits import Context, has_nan
+from logitsieve.backends.gpu.kernels.head import fill, list_head
+from logitsieve.backends.gpu.kernels.interpreter import Run, advance, race, run_steps
+from logitsieve.backends.gpu.kernels.layout import (
+    ACCEPT,
+    ALL_MASKED,
+    BAD_ARGUMENT,
+    BLOCK,
+    CHANCES_AT,
+    CHUNK,
+    DRAW,
+    FLAGGED,
+    INFINITE,
+    NAN,
+    ROWS,
+    Header,
+    Requests,
+    Results,
+    Scratch,
+    read_header,
+    read_step,
+)
+from logitsieve.backends.gpu.kernels.measure import Measures, log_probability, measure
+from logitsieve.backends.gpu.kernels.noise import Stream, coin
+from logitsieve.backends.gpu.kernels.numbers import INF, double, gaps, truth
+from logitsieve.backends.gpu.kernels.ranking import list_best
+from logitsieve.backends.gpu.kernels.request import (
+    Source,
+    find_slot,
+    program_of,
+    read_logits,
+    stream_of,
+)
+from logitsieve.backends.gpu.kernels.row import Row, next_tile, start_sweep, value_of
+from logitsieve.backends.gpu.kernels.summary import raw_top_of, total_of
+from logitsieve.backends.gpu.kernels.tables import History
+
+_LOWEST_FLOAT32 = tl.constexpr(-(2.0**128) + 2.0**104)
+_TOSS, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
+
+_NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds history_room
+    state_room integers_stride head_room list_room mode top_count after_quick""".split()
+
+
+# Nothing is specialised, so that this, the slowest to compile, compiles once for each dtype.
+@triton.jit(
+    do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=["logits", "mask", "negative"]
+)
+def run_programs(
+    logits: tensor,
+    stride: tensor,
+    vocabulary: tensor,
+    mask: tensor,
+    mask_stride: tensor,
+    negative: tensor,
+    negative_stride: tensor,
+    requests: Requests,
+    slot_count: tensor,
+    signed_seeds: tensor,
+    history_room: tensor,
+    state_room: tensor,
+    scratch: Scratch,
+    integers_stride: tensor,
+    head_room: tensor,
+    list_room: tensor,
+    results: Results,
+    mode: tensor,
+    top_count: tensor,
+    after_quick: tensor,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    earlier = tl.load(results.tokens + index, (after_quick > 0) | (mode == ACCEPT), 0)
+    if (after_quick > 0) & (earlier >= 0):
+        return
+    slot, found = find_slot(requests, index, slot_count)
+    stream, valid = stream_of(requests, slot, signed_seeds)
+    program = program_of(requests, slot)
+    header = read_header(program, logits)
+    prompt_length = tl.load(requests.prompt_lengths + slot).to(tl.int32)
+    length = prompt_length + tl.load(requests.generated_lengths + slot).to(tl.int32)
+    history = History(requests.history + slot * history_room, prompt_length, length)
+    valid &= found & (earlier < vocabulary) & ((earlier >= 0) | (mode != ACCEPT))
+    valid &= ~header.reads_history | (length <= history_room)
+    valid &= ~header.is_guided | (negative_stride >= 0)
+    given = Source(
+        logits + index * stride, vocabulary, mask + index * mask_stride, truth(mask_stride >= 0)
+    )
+
+    raw_top = raw_top_of(scratch, index, vocabulary)
+    fault, token = tl.where(valid, tl.where(raw_top > -INF, 0, ALL_MASKED), BAD_ARGUMENT), 0
+    if valid & (raw_top == INF):
+        fault = tl.where(has_nan(given.logits, vocabulary), NAN, INFINITE)
+    if fault == 0:
+        blocks = tl.cdiv(vocabulary, BLOCK)
+        bits = scratch.integers + index * integers_stride
+        head_ids = bits + blocks * (BLOCK // 32)
+        head_values = scratch.floats + index * (head_room + list_room)
+        row = Row(
+            Source(given.logits, vocabulary, bits, tl.full((), 1, tl.int1)),
+            scratch.peaks + index * blocks,
+            blocks,
+            head_ids,
+            head_values,
+            list_head(header, history, vocabulary, bits, head_ids),
+            head_ids + head_room,  # The marks and the list are never in use together.
+            head_ids + head_room,
+            head_values + head_room,
+            list_room,
+        )
+        run = Run(
+            program,
+            header.steps,
+            header.whole,
+            _toss(program, header, stream),
+            requests.state + slot * state_room,
+            results.state + index * state_room,
+            tl.where(mode == ACCEPT, earlier, 0).to(tl.int32),
+        )
+        width = tl.where(mode == ROWS, vocabulary, 2 + top_count)
+        logprobs_at = results.logprobs + index * width
+        top_tokens_at = results.top_tokens + index * top_count
+        context = Context(history, negative + index * negative_stride)
+        fault, token = _serve(
+            row, given, header, run, context, stream, mode, logprobs_at, top_tokens_at, top_count
+        )
+        if (fault == 0) & (mode == DRAW):
+            logit = read_logits(given.logits, token, True).to(tl.float64)
+            total = total_of(scratch, index, vocabulary, raw_top, 1.0)
+            _store_logprobs(logprobs_at + 1, gaps(logit, raw_top, 1.0) - tl.log(total), True)
+    tl.debug_barrier()
+    tl.store(results.tokens + index, tl.where(fault == 0, token, FLAGGED))
+    tl.store(results.faults + index, fault)
+
+
+@triton.jit
+def _toss(program: tensor, header: Header, stream: Stream) -> tensor:
+    fired = 0
+    if header.coins > 0:
+        nth = tl.arange(0, 4)
+        fired = tl.sum(
+            (coin(stream, nth) < tl.load(program + CHANCES_AT + nth)).to(tl.int32) << nth
+        )
+    return fired
+
+
+@triton.jit
+def _log_chance(program: tensor, header: Header, coins: tensor) -> tensor:
+    nth = tl.arange(0, 4)
+    chances = tl.load(program + CHANCES_AT + nth)
+    return tl.sum(tl.log(tl.where((coins >> nth) & 1 != 0, chances, 1 - chances)))
+
+
+@triton.jit
+def _serve(
+    row: Row,
+    given: Source,
+    header: Header,
+    tossed: Run,
+    context: Context,
+    stream: Stream,
+    mode: tensor,
+    logprobs_at: tensor,
+    top_tokens_at: tensor,
+    top_count: tensor,
+) -> tuple[tensor, tensor]:
+    """Give the fault and the token. That can take several passes through the program.
+
+    The first follows the coins and draws. Feedback then watches the token go through. Last, a
+    mixture's probabilities need a pass for each way that its coins can fall.
+    """
+    branches = tl.where(
+        (mode == ROWS) | ((mode == DRAW) & (header.coins > 0)), 1 << header.coins, 0
+    )
+    turn, is_used = tl.where(mode == ROWS, _FIRST_BRANCH, _TOSS), tl.full((), 0, tl.int1)
+    fault, token, logprob, mixed = 0, tossed.watched, double(-INF), double(-INF)
+    while (turn < branches + _FIRST_BRANCH) & (fault == 0):
+        coins, log_chance = tossed.coins, double(0.0)
+        if turn >= _FIRST_BRANCH:
+            coins = turn - _FIRST_BRANCH
+            log_chance = _log_chance(tossed.program, header, coins)
+        watches = turn == _WATCH
+        if tl.where(watches, (header.watched > 0) & (logprob > -INF), log_chance > -INF):
+            fill(row, given, header.whole, is_used)
+            is_used = tl.full((), 1, tl.int1)
+            steps, watched = (
+                tl.where(watches, header.watched, header.steps),
+                tl.where(watches, token, -1),
+            )
+            run = Run(
+                tossed.program, steps, header.whole, coins, tossed.state, tossed.next_state, watched
+            )
+            failure, top, scale, count = run_steps(row, run, context)
+            fault = tl.where((turn == _TOSS) | (mode == ROWS), failure, 0)
+            if (failure == 0) & ~watches:
+                if (turn == _TOSS) & (mode != ACCEPT):
+                    token = race(row, stream, top, scale)
+                # Mirostat at the end of a chain learns from the final probability.
+                learns = (turn == _TOSS) & header.learns_last
+                now = measure(row, top, scale, count, learns | (mode == DRAW) | (mode == ROWS))
+                if mode == ROWS:
+                    _add_row(row, now, log_chance, logprobs_at)
+                else:
+                    found = log_probability(now, value_of(row, token))
+                    if turn == _TOSS:
+                        logprob = found
+                    else:
+                        mixed = _add_logs(mixed, found + log_chance)
+                    if learns & (found > -INF):
+                        last = read_step(run.program, steps - 1)
+                        state = tl.load(run.state + last.slot)
+                        tl.store(run.next_state + last.slot, advance(last, state, found))
+                    if (turn == _TOSS) & (top_count > 0):
+                        _write_top(row, now, logprobs_at + 2, top_tokens_at, top_count)
+        turn += 1
+    if (fault == 0) & (mode == DRAW):
+        _store_logprobs(logprobs_at, tl.where(header.coins > 0, mixed, logprob), True)
+    return fault, token
+
+
+@triton.jit
+def _add_logs(a: tensor, b: tensor) -> tensor:
+    larger, smaller = tl.maximum(a, b), tl.minimum(a, b)
+    both = tl.minimum(larger + tl.log(1 + tl.exp(smaller - larger)), 0.0)
+    return tl.where(smaller > -INF, both, larger)
+
+
+@triton.jit
+def _store_logprobs(at: tensor, logprobs: tensor, live: tensor) -> None:
+    """A token that is kept stays finite, however unlikely."""
+    if at.dtype.element_ty == tl.float32:
+        held = tl.maximum(logprobs, double(_LOWEST_FLOAT32))
+        logprobs = tl.where(logprobs > -INF, held, -INF)
+    tl.store(at, logprobs, live)
+
+
+@triton.jit(noinline=True)
+def _add_row(row: Row, now: Measures, log_chance: tensor, logprobs_at: tensor) -> None:
+    tl.debug_barrier()
+    sweep = start_sweep()
+    while sweep.more:
+        x, ids, sweep = next_tile(row, sweep, double(-INF))
+        logprobs = log_probability(now, x) + log_chance
+        if log_chance < 0:
+            logprobs = _add_logs(tl.load(logprobs_at + ids, x > -INF, 0).to(tl.float64), logprobs)
+        tl.debug_barrier()
+        _store_logprobs(logprobs_at + ids, logprobs, x > -INF)
+
+
+@triton.jit
+def _write_top(
+    row: Row, now: Measures, logprobs_at: tensor, tokens_at: tensor, count: tensor
+) -> None:
+    listed, done = list_best(row, now, count), 0
+    while done < count:
+        slots = done + tl.arange(0, CHUNK)
+        x = tl.load(row.list_values + slots, slots < listed, -INF)
+        _store_logprobs(logprobs_at + slots, log_probability(now, x), slots < count)
+        tl.store(
+            tokens_at + slots, tl.load(row.list_ids + slots, slots < listed, -1), slots < count
+        )
+        done += CHUNK

@@ -1,0 +1,224 @@
+"""What the host and the kernels agree on: a program's form, and a launch's tensors.
+
+A program is float64 words: a `Header`, its `Step`s, and then their tables.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from logitsieve import stream
+from logitsieve.backends.gpu.kernels.numbers import truth
+from logitsieve.backends.outcome import FAULTS, Fault
+
+BLOCK = tl.constexpr(stream.BLOCK)
+TILE = tl.constexpr(32)
+"""How many blocks a program reads at once."""
+CHUNK = tl.constexpr(1024)
+"""How many entries of a list it reads at once."""
+BRACKET = tl.constexpr(64)
+"""A boundary among this few tokens is settled by comparing each with each."""
+LAST_ID = tl.constexpr(2**24 - 1)
+
+PICK, DRAW, ROWS, ACCEPT = map(tl.constexpr, range(4))
+"""A launch gives tokens; tokens and their scores; whole rows; or the state after given tokens."""
+FLAGGED, UNDECIDED = tl.constexpr(-1), tl.constexpr(-2)
+
+PER_STAGE = tl.constexpr(FAULTS)
+NAN, INFINITE, ALL_MASKED, MASK_LEFT_NONE, STAGE_LEFT_NONE, NEGATIVE_NAN, NEGATIVE_INFINITE = (
+    tl.constexpr(int(fault)) for fault in Fault if fault <= Fault.NEGATIVE_INFINITE
+)
+BAD_ARGUMENT = tl.constexpr(int(Fault.BAD_ARGUMENT))
+
+# The rules, named as the stages name them. Each line is a range that the interpreter tests for.
+TOP_K, TOP_P, TYPICAL, XTC, TAIL_FREE, TOP_H, MIROSTAT_1 = map(tl.constexpr, range(7))
+MIROSTAT_2, MIN_P, TOP_A, EPSILON, ETA, P_LESS, TOP_N_SIGMA = map(tl.constexpr, range(7, 14))
+TEMPERATURE, DYNAMIC = map(tl.constexpr, range(14, 16))
+REPETITION, FREQUENCY, PRESENCE, DRY, NO_REPEAT, BIAS, ALLOW = map(tl.constexpr, range(16, 23))
+GUIDANCE, ADAPTIVE_P = map(tl.constexpr, range(23, 25))
+LEARN = tl.constexpr(-1)
+"""Follows a Mirostat, which learns from the row that it left."""
+
+BY_RANK, BY_DISTANCE, BY_SAME_DISTANCE = map(tl.constexpr, range(3))
+"""The order of a cut. `Typical` with `top_k` is two cuts, and the second does not rank again."""
+
+
+class Shortcut(NamedTuple):
+    """A chain of temperatures, min-p, a top-k and then a top-p, as the quick kernel takes it."""
+
+    applies: Any = False
+    k: Any = 0
+    k_keeps_ties: Any = False
+    p: Any = 1.0
+    p_keeps_ties: Any = False
+    strict: Any = False
+    p_scale: Any = 0.0
+    """One over the temperature at the top-p, or 0 if there is no top-p."""
+    p_reach: Any = float("inf")
+    """How far under the top logit the min-p stages before the top-p let a logit be."""
+    scale: Any = 1.0
+    reach: Any = float("inf")
+
+
+class Header(NamedTuple):
+    steps: Any
+    whole: Any
+    """Whether every token goes in the head."""
+    span: Any
+    """How many of the latest tokens go in the head."""
+    sees_prompt: Any
+    reads_history: Any
+    named: Any
+    """Where the ids are that go in the head whatever the history."""
+    named_count: Any
+    watched: Any
+    """How many steps to run again once the token is known, so that feedback can learn from it."""
+    learns_last: Any
+    is_guided: Any
+    coins: Any
+    """How many chances follow the header; 0 unless the chain is a mixture."""
+
+
+class Step(NamedTuple):
+    """An `Op`, with its place in the chain and its table."""
+
+    rule: Any
+    a: Any
+    b: Any
+    c: Any
+    k: Any
+    min_keep: Any
+    keep_ties: Any
+    strict: Any
+    coin: Any
+    slot: Any
+    stage: Any
+    window: Any
+    sees_prompt: Any
+    shortest: Any
+    longest: Any
+    measures: Any
+    """Whether it needs the survivors' probabilities."""
+    order: Any
+    table: Any
+    """Where `entries` sorted ids are. A table of phrases has more after them: see tables.py."""
+    entries: Any
+
+
+HEADER_AT = tl.constexpr(len(Shortcut._fields))
+CHANCES_AT = tl.constexpr(HEADER_AT.value + len(Header._fields))
+STEPS_AT = tl.constexpr(CHANCES_AT.value + 4)
+STEP_WORDS = tl.constexpr(len(Step._fields))
+
+
+@triton.jit
+def integer(word: tensor) -> tensor:
+    return tl.load(word).to(tl.int32)
+
+
+@triton.jit
+def flag(word: tensor) -> tensor:
+    return truth(tl.load(word) > 0)
+
+
+@triton.jit
+def read_shortcut(at: tensor) -> Shortcut:
+    return Shortcut(
+        flag(at),
+        integer(at + 1),
+        flag(at + 2),
+        tl.load(at + 3),
+        flag(at + 4),
+        flag(at + 5),
+        tl.load(at + 6).to(tl.float32),
+        tl.load(at + 7).to(tl.float32),
+        tl.load(at + 8).to(tl.float32),
+        tl.load(at + 9).to(tl.float32),
+    )
+
+
+@triton.jit
+def read_header(program: tensor, logits: tensor) -> Header:
+    """Peaks are float32, so float64 logits have no tail."""
+    at = program + HEADER_AT
+    return Header(
+        integer(at),
+        (flag(at + 1)) | (logits.dtype.element_ty == tl.float64),
+        integer(at + 2),
+        flag(at + 3),
+        flag(at + 4),
+        program + integer(at + 5),
+        integer(at + 6),
+        integer(at + 7),
+        flag(at + 8),
+        flag(at + 9),
+        integer(at + 10),
+    )
+
+
+@triton.jit
+def read_step(program: tensor, index: tensor) -> Step:
+    at = program + STEPS_AT + index * STEP_WORDS
+    return Step(
+        integer(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3),
+        integer(at + 4),
+        integer(at + 5),
+        flag(at + 6),
+        flag(at + 7),
+        integer(at + 8),
+        integer(at + 9),
+        integer(at + 10),
+        integer(at + 11),
+        flag(at + 12),
+        integer(at + 13),
+        integer(at + 14),
+        flag(at + 15),
+        integer(at + 16),
+        program + integer(at + 17),
+        integer(at + 18),
+    )
+
+
+class Requests(NamedTuple):
+    """What each row asks for. All but `programs` and `slots` have an entry for each request."""
+
+    slots: Any
+    """For each row of logits, its request; read only if the launch says so."""
+    programs: Any
+    starts: Any
+    """Where the request's program is."""
+    seeds: Any
+    steps: Any
+    lanes: Any
+    prompt_lengths: Any
+    """Negative for a request with a bad id, or one that is not in use."""
+    generated_lengths: Any
+    history: Any
+    """The prompt and then the generated tokens."""
+    state: Any
+
+
+class Scratch(NamedTuple):
+    peaks: Any
+    """The largest logit of each block, after the mask."""
+    tiles: Any
+    """For each tile: its largest raw logit, a logit, and the sum of weights relative to that."""
+    integers: Any
+    floats: Any
+
+
+class Results(NamedTuple):
+    """Each has an entry for each row of logits, if the launch's mode gives it."""
+
+    tokens: Any
+    faults: Any
+    """Defined only where the token is -1."""
+    state: Any
+    logprobs: Any
+    """In DRAW mode, the token's, its raw one, and the top tokens'. In ROWS mode, every token's."""
+    top_tokens: Any

@@ -1,0 +1,65 @@
+"""The race among whole blocks, most of which are never opened."""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from logitsieve.backends.gpu.kernels.layout import BLOCK, LAST_ID
+from logitsieve.backends.gpu.kernels.noise import Stream, luck
+from logitsieve.backends.gpu.kernels.numbers import INF
+from logitsieve.backends.gpu.kernels.request import Source, read_blocks
+
+RUNNERS = tl.constexpr(16)
+"""How many blocks are opened in a round."""
+
+
+@triton.jit
+def dealt(queues: tl.constexpr, blocks: tl.constexpr) -> tensor:
+    """Block numbers, dealt like cards: likely tokens crowd into neighbouring blocks."""
+    return tl.arange(0, queues)[:, None] + tl.arange(0, blocks // queues)[None, :] * queues
+
+
+@triton.jit
+def take_best(keys: tensor, blocks: tensor) -> tuple[tensor, tensor, tensor]:
+    """Each queue's largest key and its block, and the keys without it."""
+    best = tl.max(keys, 1)
+    block = tl.min(tl.where(keys == best[:, None], blocks, LAST_ID // BLOCK), 1)
+    return best, block, tl.where(blocks == block[:, None], -INF, keys)
+
+
+@triton.jit
+def better(scores: tensor, ids: tensor, best: tensor, token: tensor) -> tuple[tensor, tensor]:
+    """The best score so far and its token, after these."""
+    score = tl.max(scores)
+    rival = tl.min(tl.where(scores == score, ids, LAST_ID))
+    wins = (score > best) | ((score == best) & (rival < token))
+    return tl.maximum(score, best), tl.where(wins, rival, token)
+
+
+@triton.jit
+def race_blocks(
+    source: Source,
+    stream: Stream,
+    blocks: tensor,
+    bounds: tensor,
+    top: tensor,
+    scale: tensor,
+    reach: tensor,
+    floor: tensor,
+    floor_id: tensor,
+    best: tensor,
+    token: tensor,
+) -> tuple[tensor, tensor]:
+    """Race the tokens within `reach` of the top that rank before (`floor`, `floor_id`).
+
+    `bounds` has the most that each block could score. Gaps are taken in the type of `top`.
+    """
+    best, token = tl.cast(best, tl.float32), tl.cast(token, tl.int32)
+    bound, block, bounds = take_best(bounds, blocks)
+    while tl.max(bound) > best:
+        x, ids = read_blocks(source, block, bound > best)
+        scores = ((x - top) * scale).to(tl.float32) + luck(stream, block[:, None], ids)
+        runs = (top - x <= reach) & ((x > floor) | ((x == floor) & (ids < floor_id)))
+        best, token = better(tl.where(runs, scores, -INF), ids, best, token)
+        bound, block, bounds = take_best(bounds, blocks)
+    return best, token

@@ -1,0 +1,74 @@
+"""Looking up token ids in sorted lists, and phrases in the history.
+
+A table of n phrases is n sorted ids, n values, n + 1 offsets, and then the phrases' other ids.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from logitsieve.backends.gpu.kernels.layout import Step
+
+
+class History(NamedTuple):
+    tokens: tensor
+    prompt_length: tensor
+    length: tensor
+
+
+@triton.jit
+def find(sorted_ids: tensor, count: tensor, ids: tensor) -> tuple[tensor, tensor]:
+    """The first place that holds each id, and whether there is one."""
+    place, left = ids * 0, count
+    while left > 1:
+        half = left >> 1
+        place += tl.where(tl.load(sorted_ids + place + (half - 1)).to(tl.int32) < ids, half, 0)
+        left -= half
+    return place, tl.load(sorted_ids + place, place < count, -1).to(tl.int32) == ids
+
+
+@triton.jit
+def first_seen(history: History, step: Step) -> tensor:
+    """Where the part of the history that a step sees begins."""
+    start = tl.where(step.sees_prompt, 0, history.prompt_length)
+    return tl.maximum(start, history.length - step.window)
+
+
+@triton.jit
+def phrase_length(step: Step, entries: tensor, live: tensor) -> tuple[tensor, tensor]:
+    """How many other ids each phrase has, and their offset in the table."""
+    offsets = step.table + 2 * step.entries + entries
+    start = tl.load(offsets, live, 0).to(tl.int32)
+    return tl.load(offsets + 1, live, 0).to(tl.int32) - start, start
+
+
+@triton.jit
+def phrase_matches(
+    step: Step,
+    entries: tensor,
+    live: tensor,
+    history: History,
+    positions: tensor,
+    direction: tl.constexpr,
+) -> tuple[tensor, tensor]:
+    """Whether each phrase's other ids follow a position in the history, and how many they are."""
+    length, start = phrase_length(step, entries, live)
+    end = positions + direction * length
+    fits = (end >= first_seen(history, step)) & (end < history.length)
+    matches, done = live & (fits | (length == 0)), 0
+    while tl.max(tl.where(matches, length, 0)) > done:
+        going = matches & (done < length)
+        wanted = tl.load(step.table + start + done, going, 0).to(tl.int32)
+        done += 1
+        matches &= wanted == tl.load(history.tokens + positions + direction * done, going, 0)
+    return matches, length
+
+
+@triton.jit
+def next_phrases(step: Step, entries: tensor, live: tensor, ids: tensor) -> tuple[tensor, tensor]:
+    """Move on to each id's next phrase."""
+    entries += 1
+    following = tl.load(step.table + entries, live & (entries < step.entries), -1)
+    return entries, following.to(tl.int32) == ids

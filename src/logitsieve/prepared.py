@@ -1,0 +1,121 @@
+"""A batch of requests that stays on a GPU, for servers and CUDA graphs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from logitsieve.backends import arguments
+from logitsieve.backends.arguments import State
+from logitsieve.backends.batch import fresh_seed, read_plans
+from logitsieve.backends.choice import check_name
+from logitsieve.backends.program import ChainLike, Plan, plan_for
+from logitsieve.limits import MAX_VOCABULARY
+from logitsieve.results import Draw
+from logitsieve.stages.parameters import Count
+
+
+class PreparedBatch:
+    """Rows that each hold a request: its chain, seed, step, history and state.
+
+    `sample` and `draw` copy nothing from the host and never wait for the device, so they can be
+    captured in a CUDA graph. A replay sees every change made to the rows since. A row that is
+    clear, or has no valid token, gives -1 and does not move on.
+
+    Args:
+        size: How many rows there are. All start clear.
+        vocabulary: How many logits a row has.
+        history: The most tokens, prompt included, that a row may hold if its chain reads them.
+            Past that it gives -1.
+        room_for: Chains as demanding as any to come, where the default room is too little. That
+            has 32 stages, 8 of them feedback, and 256 named ids, but not `TailFree`, `AdaptiveP`
+            or `Guidance`, which need scratch memory the size of a row.
+        device: By default, the current CUDA device.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        vocabulary: int,
+        *,
+        history: int = 0,
+        room_for: Iterable[ChainLike] = (),
+        device: Any = None,
+    ) -> None:
+        check_name("gpu")
+        from logitsieve.backends.gpu.ledger import Ledger  # It imports torch and Triton.
+
+        self._size = Count(1).check("PreparedBatch: size", size)
+        self._vocabulary = Count(1, MAX_VOCABULARY).check("PreparedBatch: vocabulary", vocabulary)
+        history = Count(0, 2**28).check("PreparedBatch: history", history)
+        if isinstance(room_for, ChainLike):
+            room_for = [room_for]
+        plans = [self._plan(chain) for chain in room_for]
+        self._ledger: Ledger = Ledger(self._size, self._vocabulary, history, plans, device)
+
+    def set_row(
+        self,
+        row: int,
+        chain: ChainLike,
+        *,
+        seed: int | None = None,
+        step: int | None = None,
+        lane: int = 0,
+        prompt: Any = (),
+        generated: Any = (),
+        state: Any = None,
+    ) -> None:
+        """Put a request in a row. The arguments are those of `logitsieve.sample` for one row."""
+        row, plan = self._row(row), self._plan(chain)
+        prompt, generated = self._ids("prompt", prompt), self._ids("generated", generated)
+        counters = [
+            arguments.read_counters("seed", fresh_seed() if seed is None else seed, 64, ()),
+            arguments.read_counters("step", len(generated) if step is None else step, 32, ()),
+            arguments.read_counters("lane", lane, 32, ()),
+        ]
+        (start,) = arguments.read_states(state, [plan.start_state], ())
+        stream = [int(np.ravel(np.asarray(counter, np.uint64))[0]) for counter in counters]
+        self._ledger.write(row, plan, stream, prompt, generated, start)
+
+    def set_chain(self, row: int, chain: ChainLike) -> None:
+        """Change only a row's chain. Its state starts again if the feedback stages are others."""
+        self._ledger.change_chain(self._row(row), self._plan(chain))
+
+    def clear_row(self, row: int) -> None:
+        self._ledger.clear(self._row(row))
+
+    def state(self, row: int) -> State:
+        """A row's feedback state, to give to `set_row` later. This waits for the device."""
+        return self._ledger.state(self._row(row))
+
+    def sample(
+        self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
+    ) -> Any:
+        """Draw a token for each line of `logits`, and move its row on.
+
+        Line i belongs to row i, or to `rows[i]`: a tensor of distinct rows, with -1 for none.
+        """
+        return self._ledger.sample(logits, rows, mask, negative)
+
+    def draw(
+        self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
+    ) -> Draw:
+        """Like `sample`, with the log-probabilities. The state stays in the rows."""
+        return Draw(*self._ledger.draw(logits, rows, mask, negative))
+
+    def _row(self, row: int) -> int:
+        return int(Count(0, self._size - 1).check("row", row))
+
+    def _plan(self, chain: ChainLike) -> Plan:
+        plan = plan_for(chain)
+        read_plans(plan.chain, (), self._vocabulary, has_negative=True)
+        if plan.custom is not None:
+            raise ValueError(f"the GPU cannot run your own stage {type(plan.custom).__name__}")
+        return plan
+
+    def _ids(self, name: str, value: Any) -> Any:
+        history = arguments.read_history(name, value, ())
+        ids = history[0] if isinstance(history, list) else history
+        if (token := arguments.first_bad_id(ids, self._vocabulary)) is not None:
+            raise arguments.bad_id_error(name, token, self._vocabulary)
+        return ids
