@@ -139,3 +139,9 @@ def test_guidance(model):
 def test_beam_search_is_refused(model):
     with pytest.raises(ValueError, match="beam search"):
         generate(model, generate_kwargs(CHAIN), num_beams=2)
+
+
+def test_scores_that_are_kept_are_not_written_over(model):
+    options = generate_kwargs(CHAIN, seed=7) | {"max_new_tokens": NEW, "output_scores": True}
+    output = model.generate(torch.tensor([PROMPT]), return_dict_in_generate=True, **options)
+    assert [scores.isfinite().nonzero()[:, 1].item() for scores in output.scores] == by_hand(model)

@@ -4,12 +4,14 @@ output = model.generate(**inputs, **generate_kwargs("TopP(0.9)", seed=7))
 """
 
 import functools
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arrays import to_numpy
+from logitsieve.backends.arrays import Array, to_numpy
 from logitsieve.chain import Ids
 from logitsieve.extras import require
 from logitsieve.sampler import Sampler
@@ -18,6 +20,8 @@ from logitsieve.sampling import BackendName, Chains
 torch, transformers = require("torch", "hf"), require("transformers", "hf")
 
 __all__ = ["generate_kwargs"]
+
+_CHECKED = 256
 
 # Whatever a model's generation config can make `generate` do to the scores, turned off. Greedy
 # search then takes the one token that we leave, with no second draw.
@@ -99,43 +103,62 @@ class ChainProcessor:
         self._real = None
         if attention_mask is not None:
             self._real = to_numpy(attention_mask, "attention_mask") != 0
-        self._prompt_length = 0
-        self._seen: Ids | None = None
-        """The last call's `input_ids`, and the tokens drawn for it."""
+        self._prompt_length = self._length = 0
+        self._seen: Ids = np.empty((0, 0), np.int64)
+        """Up to `_length`: the last call's `input_ids`, and the tokens drawn for it."""
         self._draws: list[tuple[Ids, Any]] = []
         """For each step, the tokens drawn and the feedback states after them."""
+        self._spare: deque[Array] = deque(maxlen=2)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        ids = input_ids.numpy(force=True)
-        if not self._follow(ids):
+        length = input_ids.shape[1]
+        if not self._follow(input_ids):
+            ids = input_ids.numpy(force=True)
             _refuse_beam_search(ids, scores)
             self._start(ids)
-        self._seen = None  # If the draw fails, the next call starts afresh.
+        self._length = 0  # If the draw fails, the next call starts afresh.
         generated = input_ids[:, self._prompt_length :]
         negative = None if self._negative is None else self._negative(generated)
         tokens = self._sampler(scores, negative=negative)
         drawn = tokens.numpy(force=True)
         self._draws.append((drawn, self._sampler.state))
-        self._seen = np.concatenate([ids, drawn[:, None]], axis=1)
+        if length == self._seen.shape[1]:
+            self._seen = np.pad(self._seen, ((0, 0), (0, length + _CHECKED)))
+        self._seen[:, length], self._length = drawn, length + 1
         # A new tensor: `output_logits` holds the one that we were given.
-        return torch.full_like(scores, -np.inf).scatter_(1, tokens[:, None], 0.0)
+        return self._empty_like(scores).fill_(-np.inf).scatter_(1, tokens[:, None], 0.0)
 
-    def _follow(self, ids: Ids) -> bool:
-        """Bring the sampler to `ids`. False if they do not continue the current prompt."""
-        seen, start, length = self._seen, self._prompt_length, ids.shape[1]
-        if seen is None or len(ids) != len(seen) or not start <= length <= seen.shape[1]:
+    def _empty_like(self, scores: Any) -> Any:
+        """Fresh pages can cost more than the draw, so memory that no tensor uses comes back."""
+        if scores.device.type != "cpu" or scores.dtype != torch.float32:
+            return torch.empty_like(scores)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or memory.shape != scores.shape:
+            memory = np.empty(scores.shape, np.float32)
+        view = memory.view()
+        weakref.finalize(view, self._spare.append, memory)
+        return torch.from_numpy(view)
+
+    def _follow(self, input_ids: Any) -> bool:
+        """Bring the sampler to `input_ids`. False if they do not continue the current prompt."""
+        seen, start, (rows, length) = self._seen, self._prompt_length, input_ids.shape
+        if rows != len(seen) or not start < length <= self._length:
             return False
-        if length == start or not np.array_equal(ids[:, :-1], seen[:, : length - 1]):
-            return False
-        newest, is_next = ids[:, -1], length == seen.shape[1]
+        # So that a step costs the same at any length, a long text is checked only in places.
+        recent, stride = max(length - _CHECKED, 0), length // _CHECKED + 1
+        for columns in (slice(0, recent, stride), slice(recent, length - 1)):
+            if not np.array_equal(input_ids[:, columns].numpy(force=True), seen[:, columns]):
+                return False
+        newest, is_next = input_ids[:, -1].numpy(force=True), length == self._length
         drawn, states = self._draws[length - start - 1]
         # The next step may bring padding or a draft's guess. Going back ends on a token we know.
         known = np.array_equal(newest, seen[:, length - 1])
         if not (is_next or known or np.array_equal(newest, drawn)):
             return False
-        self._sampler.rewind(seen.shape[1] - length + (not known))
+        self._sampler.rewind(self._length - length + (not known))
         if not known:
-            self._sampler._record((len(ids),), newest, states)
+            self._sampler._record((rows,), newest, states)
+            seen[:, length - 1] = newest
         del self._draws[length - start :]
         return True
 
@@ -150,7 +173,7 @@ class ChainProcessor:
                 )
             prompt = np.where(self._real, ids, -1)
         self._sampler = self._new_sampler(prompt=prompt)
-        self._prompt_length, self._draws = ids.shape[1], []
+        self._prompt_length, self._seen, self._draws = ids.shape[1], ids.astype(np.int64), []
 
 
 def _refuse_beam_search(ids: Ids, scores: Any) -> None:
