@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -30,3 +32,8 @@ def test_a_breaker_can_span_tokens(tokenizer):
 def test_an_overlong_breaker_is_refused(tokenizer):
     with pytest.raises(ValueError, match="40 bytes"):
         ls.resolve_text(ls.DRY(1, breakers=["x" * 41]), tokenizer)
+
+
+def test_an_explanation_with_a_tokenizer_can_be_pickled(tokenizer):
+    report = ls.explain(np.arange(99.0), "TopK(2)", seed=1, tokenizer=tokenizer)
+    assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()

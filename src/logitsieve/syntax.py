@@ -43,6 +43,11 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     return _Reader(text, {_fold(cls.__name__): cls for cls in classes}).chain()
 
 
+def looks_like_chain(text: str) -> bool:
+    """Whether it starts with a call, as no engine's settings do."""
+    return re.match(r"\s*[A-Za-z][\w.-]*\(", text) is not None
+
+
 def _as_python(match: re.Match[str]) -> str:
     """Blank a comment and mend a hyphen in a name. Lengths stay, so places still match the text."""
     found = match[0]

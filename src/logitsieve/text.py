@@ -12,6 +12,7 @@ from logitsieve.syntax import parse
 
 # llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
 MAX_BREAKER_BYTES, MAX_BREAKER_TOKENS = 40, 20
+_REMEMBERED_BREAKERS = 64
 
 
 def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
@@ -25,36 +26,40 @@ def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
     - `DRY(..., breakers=["text"])` follows llama.cpp. Every token that contains the text is a
       breaker. So is each token that ends with the text's start, followed by the rest of it.
     """
-    vocabulary = TokenTexts(tokenizer)
-    stages = parse(chain) if isinstance(chain, str) else Chain([chain])
-    return Chain(s.resolved(vocabulary) if isinstance(s, Builtin) else s for s in stages)
+    return TokenTexts(tokenizer).resolve(chain)
 
 
 class TokenTexts:
     """A tokenizer, seen as the text of each token."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
+        # Not an `lru_cache`, which would keep an `Explanation` from being pickled.
+        self._breakers: dict[str, list[Phrase]] = {}
+
+    def resolve(self, chain: ChainLike) -> Chain:
+        stages = parse(chain) if isinstance(chain, str) else Chain([chain])
+        return Chain(s.resolved(self) if isinstance(s, Builtin) else s for s in stages)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], str]:
         ids = self.encode("a")
-        return ids, self._tokenizer.decode(ids)
+        return ids, self.tokenizer.decode(ids)
 
     def text_of(self, token: int) -> str:
         """A token's text in mid-sentence. Alone, SentencePiece would drop its leading space."""
         if token >= self._size:  # Models pad their vocabularies.
             return ""
         ids, start = self._anchor
-        text: str = self._tokenizer.decode([*ids, token])
-        return text[len(start) :] if text.startswith(start) else self._tokenizer.decode([token])
+        text: str = self.tokenizer.decode([*ids, token])
+        return text[len(start) :] if text.startswith(start) else self.tokenizer.decode([token])
 
     @functools.cached_property
     def _size(self) -> int:
-        return len(self._tokenizer)
+        return len(self.tokenizer)
 
     @functools.cached_property
     def _texts(self) -> Sequence[str]:
@@ -68,6 +73,13 @@ class TokenTexts:
         return found
 
     def breakers(self, text: str) -> list[Phrase]:
+        if (found := self._breakers.get(text)) is None:
+            if len(self._breakers) >= _REMEMBERED_BREAKERS:
+                self._breakers.clear()
+            found = self._breakers[text] = self._find_breakers(text)
+        return list(found)
+
+    def _find_breakers(self, text: str) -> list[Phrase]:
         if len(text.encode(errors="replace")) > MAX_BREAKER_BYTES:
             raise ValueError(f"DRY: a breaker is limited to {MAX_BREAKER_BYTES} bytes: {text!r}")
         rests = {text[:cut]: self._continuation(text[cut:]) for cut in range(1, len(text))}

@@ -11,8 +11,8 @@ from logitsieve import explaining
 from logitsieve.cli import options
 from logitsieve.cli.choosing import ChosenChain
 from logitsieve.cli.logits_file import read_logits_file
-from logitsieve.cli.model import Model
 from logitsieve.explaining import tables
+from logitsieve.models import load_model
 from logitsieve.text import TokenTexts
 
 TokenIds = Annotated[
@@ -42,6 +42,7 @@ def explain(
     prompt_ids: TokenIds = "",
     generated_ids: TokenIds = "",
     plugins: options.Plugins = None,
+    device: options.Device = None,
 ) -> None:
     """Show what each stage does to a model's next token, or to logits from a file."""
     if (prompt is None) == (logits is None):
@@ -59,7 +60,7 @@ def explain(
         row, tokenizer = read_logits_file(logits)
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
-        loaded = Model(model)
+        loaded = load_model(model, device, 0)
         given["prompt"], tokenizer = loaded.encode(prompt, chat_template), loaded.tokenizer
         row = loaded.next_logits(given["prompt"])[0]
         if negative_prompt is not None:

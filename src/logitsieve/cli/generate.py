@@ -3,13 +3,12 @@
 import time
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from logitsieve.cli import options
 from logitsieve.cli.choosing import ChosenChain
-from logitsieve.cli.model import Model, Reading
 from logitsieve.cli.output import say
+from logitsieve.models import Reading, load_model
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import sample
 from logitsieve.terminal import inert
@@ -35,18 +34,18 @@ def generate(
         bool, typer.Option("--explain", help="Explain each step on stderr.")
     ] = False,
     plugins: options.Plugins = None,
+    device: options.Device = None,
 ) -> None:
     """Have a model write text. Only the text goes to stdout."""
     prompt = options.read_prompt(prompt, settings)
     chosen = ChosenChain(chain, settings, engine, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
-    loaded = Model(model)
+    loaded = load_model(model, device, max_tokens)
     prompts = [loaded.encode(prompt, chat_template)]
     if negative_prompt is not None:
         prompts.append(loaded.encode(negative_prompt, chat_template, "negative prompt"))
     sampler = Sampler(chosen.with_ids(loaded.tokenizer, model), seed=seed, prompt=prompts[0])
     say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
-    sample(np.zeros(1, np.float32), "")  # Load the kernel before the clock starts.
 
     room = loaded.context_size - max(map(len, prompts))
     readings = [Reading(loaded, ids) for ids in prompts]
@@ -55,12 +54,14 @@ def generate(
     for _ in range(min(max_tokens, room)):
         logits, *others = (reading.logits() for reading in readings)
         negative = others[0] if others else None
+        if not sampler.step:
+            started += _load_kernels(logits)
         if explain:
             say(f"\n{sampler.explain(logits, negative=negative, tokenizer=loaded.tokenizer)}")
         before = time.perf_counter()
-        token = sampler(logits, negative=negative)
+        token = int(sampler(logits, negative=negative))
         sampling += time.perf_counter() - before
-        if token in loaded.end_tokens:
+        if loaded.is_end(token):
             break
         writer.add(token)
         for reading in readings:
@@ -74,6 +75,13 @@ def generate(
             f"{sampler.step} tokens, {sampler.step / elapsed:.1f} tokens/s; "
             f"sampling took {sampling / elapsed:.2%} of the time"
         )
+
+
+def _load_kernels(logits: Any) -> float:
+    """Give the seconds that it took, which are no part of the speed of writing."""
+    started = time.perf_counter()
+    sample(logits, "", on_invalid="flag")
+    return time.perf_counter() - started
 
 
 class _TextWriter:

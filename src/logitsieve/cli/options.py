@@ -37,7 +37,12 @@ BaseModel = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for programs.")]
 ModelName = Annotated[
-    str, typer.Option("--model", metavar="NAME", help="A Hugging Face model's name or folder.")
+    str,
+    typer.Option("--model", metavar="NAME", help="A Hugging Face name or folder, or a .gguf file."),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.", show_default="cuda, if there is one"),
 ]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same tokens.")]
 ChatTemplate = Annotated[

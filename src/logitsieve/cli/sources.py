@@ -12,11 +12,10 @@ from logitsieve.extras import require
 from logitsieve.settings.loading import read_path, read_source, read_stream
 from logitsieve.settings.readers.source import Source
 from logitsieve.settings.settings import Settings, build
-from logitsieve.syntax import parse
+from logitsieve.syntax import looks_like_chain, parse
 
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r"(?i)(?:\.(?:json|txt|gguf|sh|bat|cmd|ps1|md)|modelfile)$")
-_CHAIN_TEXT = re.compile(r"\s*[A-Za-z][\w.-]*\(")
 
 
 def find_source(argument: str, engine: str | None) -> Source:
@@ -57,7 +56,7 @@ def read_settings_or_chain(
     argument: str, engine: str | None, model: str | None, plugins: list[Path] | None
 ) -> Settings | Chain:
     stages = load_plugins(plugins)
-    if _CHAIN_TEXT.match(argument) and not os.path.exists(argument):  # noqa: PTH110
+    if looks_like_chain(argument) and not os.path.exists(argument):  # noqa: PTH110
         if engine or model:
             raise ValueError("a chain says all there is, so --engine and --model do not go with it")
         return parse(argument, stages)

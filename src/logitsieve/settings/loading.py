@@ -13,6 +13,7 @@ from logitsieve.settings.readers import command_line, gguf, modelfile, request
 from logitsieve.settings.readers.source import Source
 from logitsieve.settings.settings import Settings, build
 
+_READERS = (request, modelfile, command_line)
 _TOO_LARGE = f"a settings text is limited to 16 MB ({MAX_SETTINGS_BYTES:,} bytes)"
 
 
@@ -69,11 +70,11 @@ def read_source(source: str | Mapping[str, Any], engine: str | None) -> Source:
         )
     if is_over(source, MAX_SETTINGS_BYTES):
         raise ValueError(_TOO_LARGE)
-    text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = _tidied(source)
     if not text.strip():
         raise ValueError("the settings are empty")
     # Each format can quote the others, so the one that starts first is the one that it is.
-    starts = [(reader.start(text), reader) for reader in (request, modelfile, command_line)]
+    starts = [(reader.start(text), reader) for reader in _READERS]
     found = [(start, reader) for start, reader in starts if start is not None]
     if not found:
         raise ValueError(
@@ -83,6 +84,14 @@ def read_source(source: str | Mapping[str, Any], engine: str | None) -> Source:
     start, reader = min(found, key=lambda pair: pair[0])
     result: Source = reader.read(text, start, engine)
     return result
+
+
+def looks_like_settings(text: str) -> bool:
+    return any(reader.start(_tidied(text)) is not None for reader in _READERS)
+
+
+def _tidied(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_stream(file: BinaryIO, engine: str | None) -> Source:

@@ -136,7 +136,7 @@ def _clamped(
         return value
     held = float(min(max(value, limits.low), limits.high))
     findings.append(Finding(Topic.OUT_OF_RANGE, name, f"{profile.name} treats {value} as {held:g}"))
-    return held
+    return int(held) if isinstance(value, int) and held.is_integer() else held
 
 
 def _sampler_names(profile: Profile, value: Any, findings: list[Finding]) -> list[str]:

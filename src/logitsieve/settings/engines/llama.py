@@ -220,7 +220,7 @@ LLAMA_CPP_PYTHON = Profile(
     checked="by running",
     settings=_CORE
     | {
-        "last_n_tokens_size": Setting(64, valid=_WINDOW),
+        "last_n_tokens_size": Setting(64, valid=_WINDOW, clamp=Range(0)),
         "mirostat_mode": Setting(0, valid=Range(0, 2)),
     },
     modes=(

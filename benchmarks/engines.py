@@ -1,0 +1,114 @@
+"""Whole generation on SmolLM2, with each engine's own sampler and with ours."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import llama_cpp
+import numpy as np
+import torch
+
+from benchmarks import data
+from benchmarks.timing import table
+from logitsieve.adapters import llama_cpp as llama_adapter
+from logitsieve.adapters.transformers import ChainProcessor, generate_kwargs
+
+PROMPT, NEW, RUNS = 32, 48, 3
+SETTINGS = {"TopP(0.95)": {"top_p": 0.95}, "Typical(0.95)": {"typical_p": 0.95}}
+HEADER = ["Chain", "Batch", "Own, tokens/s", "Own share", "Ours, tokens/s", "Our share"]
+
+
+@contextlib.contextmanager
+def _timed(spent: list[float], *methods: tuple[Any, str]) -> Iterator[None]:
+    def timing(method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*arguments, **options)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return timed
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(mock.patch.object(owner, name, timing(getattr(owner, name))))
+        yield
+
+
+def _measure(write: Callable[[], Any], tokens: int, *methods: tuple[Any, str]) -> list[str]:
+    """The median run's speed, and the share of it that was spent in `methods`."""
+    runs = []
+    for _ in range(RUNS):
+        spent: list[float] = []
+        with _timed(spent, *methods):
+            start = time.perf_counter()
+            write()
+            runs.append((time.perf_counter() - start, sum(spent)))
+    seconds, sampling = sorted(runs)[RUNS // 2]
+    return [f"{tokens / seconds:,.1f}", f"{sampling / seconds:.1%}"]
+
+
+def _in_transformers(chain: str, batch: int) -> list[object]:
+    import transformers
+
+    model, _ = data.model_and_tokenizer()
+    ids = torch.tensor(data.text(batch * PROMPT)).view(batch, PROMPT)
+
+    def writer(options: dict[str, Any]) -> Callable[[], Any]:
+        return lambda: model.generate(ids, max_new_tokens=NEW, eos_token_id=None, **options)
+
+    own = writer({"do_sample": True, "top_k": 0, "temperature": 1.0} | SETTINGS[chain])
+    processors = (transformers.LogitsProcessorList, "__call__")
+    theirs = _measure(own, batch * NEW, processors, (torch, "multinomial"))
+    # transformers then takes the argmax of what we return, which is part of our cost.
+    ours = _measure(
+        writer(generate_kwargs(chain, seed=1)), batch * NEW, processors, (torch, "argmax")
+    )
+    return [f"`{chain}`", batch, *theirs, *ours]
+
+
+def _in_llama_cpp(chain: str) -> list[object]:
+    cells: list[object] = [f"`{chain}`", 1]
+    own = {"temp": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | SETTINGS[chain]
+    for cls, options in ((llama_cpp.Llama, {}), (llama_adapter.Llama, {"chain": chain})):
+        llama = cls(
+            data.model_as_gguf(), n_threads=1, n_threads_batch=1, seed=1, verbose=False, **options
+        )
+
+        def write(llama: Any = llama) -> None:
+            tokens = llama.generate(data.text(PROMPT).tolist(), **own)
+            for _ in range(NEW):
+                next(tokens)
+
+        write()
+        cells += _measure(write, NEW, (cls, "sample"))
+    return cells
+
+
+def engines() -> None:
+    rows = (_in_transformers(chain, batch) for chain in SETTINGS for batch in (1, 8, 32))
+    table("In transformers", HEADER, rows)
+    table("In llama-cpp-python", HEADER, map(_in_llama_cpp, SETTINGS))
+
+
+def adapter_length() -> None:
+    """The transformers processor alone, at batch 8, after texts of several lengths."""
+    scores, lengths = torch.tensor(data.real_rows(49_152)[:8]), (100, 1000, 10_000, 100_000)
+
+    def line(chain: str) -> Iterator[object]:
+        yield f"`{chain}`"
+        for length in lengths:
+            processor = ChainProcessor(chain, 1, None, None, None, "auto")
+            ids, times = torch.tensor(data.text(length + 100)).repeat(8, 1), []
+            for end in range(length, length + 100):
+                start = time.perf_counter()
+                drawn = processor(ids[:, :end], scores)
+                times.append(time.perf_counter() - start)
+                ids[:, end] = drawn.argmax(1)
+            yield f"{np.median(times) * 1e6:,.0f}"
+
+    chains = ["TopP(0.95)", "Mirostat(5)", "RepetitionPenalty(1.1, window=64) | TopP(0.95)"]
+    header = ["Chain", *(f"{length:,} tokens" for length in lengths)]
+    table("The transformers adapter, microseconds a step", header, ([*line(c)] for c in chains))

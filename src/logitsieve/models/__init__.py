@@ -1,0 +1,20 @@
+"""The models that the commands run."""
+
+from pathlib import Path
+
+from logitsieve.models.base import Model, Reading
+
+__all__ = ["Model", "Reading", "load_model"]
+
+
+def load_model(name: str, device: str | None, most_tokens: int) -> Model:
+    """`most_tokens` is how many will be added to a prompt."""
+    if name.lower().endswith(".gguf") and not Path(name).is_dir():
+        if Path(name).is_file():
+            from logitsieve.models.gguf import GgufModel
+
+            return GgufModel(name, device, most_tokens)
+        raise ValueError(f"there is no file {name!r}")
+    from logitsieve.models.transformers import TransformersModel
+
+    return TransformersModel(name, device)
