@@ -1,0 +1,241 @@
+"""A logits processor for vLLM's V2 model runner, which draws with each request's own chain.
+
+vllm serve MODEL --logits-processors logitsieve.adapters.vllm:ChainProcessor
+
+Steps and histories are worked out from vLLM's own tensors, so the host need not wait for them.
+"""
+
+import logging
+import math
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from logitsieve.backends import arguments
+from logitsieve.backends.device_state import DeviceState
+from logitsieve.backends.program import Plan, plan_for
+from logitsieve.extras import require
+from logitsieve.sampling import draw, sample
+
+interface = require("vllm.v1.worker.gpu.sample.logits_processor", "vllm")
+torch = require("torch", "vllm")
+
+__all__ = ["ChainProcessor"]
+
+CHAIN, SEED = "logitsieve_chain", "logitsieve_seed"
+MOST_FEEDBACK = 8
+_REMEMBERED_STEPS = 32
+"""A request can be resumed at, or speculate from, any of this many latest steps."""
+_NEUTRAL = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+
+_logger = logging.getLogger("vllm.logitsieve")
+
+
+class _Request(NamedTuple):
+    plan: Plan
+    seed: int | None
+    end_token: int | None
+    prompt_length: int = 0
+    is_possible: bool = True
+
+
+class _Past(NamedTuple):
+    """What a request with feedback state has left behind. It may only have been preempted."""
+
+    request: _Request
+    tokens: Any
+    states: Any
+
+
+def _read_request(params: Any) -> _Request | None:
+    given = {k: v for k, v in (params.extra_args or {}).items() if k.startswith("logitsieve")}
+    if not given:
+        return None
+    if set(given) - {SEED} != {CHAIN} or not isinstance(given[CHAIN], str):
+        raise ValueError(f"logitsieve takes {CHAIN}, which is text, and with it {SEED}")
+    try:
+        plan = plan_for(given[CHAIN])
+        seed = arguments.read_counters(SEED, given[SEED], 64, (0,)) if SEED in given else None
+    except TypeError as error:  # vLLM turns only a ValueError into a reply.
+        raise ValueError(str(error)) from None
+    if plan.needs_negative:
+        raise ValueError("Guidance needs a second set of logits, which vLLM does not give")
+    if len(plan.feedback) > MOST_FEEDBACK:
+        raise ValueError(f"in vLLM a chain is limited to {MOST_FEEDBACK} feedback stages")
+    for name, neutral in _NEUTRAL.items():
+        if getattr(params, name) != neutral:
+            raise ValueError(
+                f"vLLM's own {name}={getattr(params, name)} would act before the chain. It can "
+                f"come from the model's generation config: send {name}={neutral}"
+            )
+    if seed is None:
+        return _Request(
+            plan, None if params.seed is None else params.seed % 2**64, params.eos_token_id
+        )
+    if not isinstance(seed, int):
+        raise ValueError(f"{SEED} must be one integer")
+    if params.n > 1:
+        raise ValueError(f"{SEED} would make all n completions alike: use vLLM's own seed")
+    return _Request(plan, seed, params.eos_token_id)
+
+
+class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,misc]
+    """Leaves only the drawn token finite, so vLLM's temperature and cuts have nothing to do."""
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        self._engine, slots, device = req_states, req_states.max_num_reqs, req_states.device
+        self._requests: list[_Request | None] = [None] * slots
+        self._lengths = np.zeros(slots, np.int64)
+        self._resumed: list[int] = []
+        parallel = getattr(vllm_config, "parallel_config", None)
+        self._changes_ranks = getattr(parallel, "enable_batch_sharded_sampling", False) is True
+        self._departed: deque[_Past] = deque(maxlen=4 * slots)
+        with torch.inference_mode(False):
+            shape = (slots, _REMEMBERED_STEPS, 1 + MOST_FEEDBACK)
+            self._states = torch.zeros(shape, dtype=torch.float64, device=device)
+            """For a slot's latest lengths: that length, and the feedback state at it."""
+        # Compile now, and not while the first request holds up a batch.
+        sample(torch.zeros(2, req_states.vocab_size, device=device), "")
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        _read_request(sampling_params)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        # vLLM has not yet written the newcomer's tokens, so the last request's are still there.
+        if past := self._past_of(req_idx):
+            self._departed.append(
+                past._replace(tokens=past.tokens.clone(), states=past.states.clone())
+            )
+        self._requests[req_idx], self._lengths[req_idx] = None, 0
+        try:
+            request = _read_request(sampling_params)
+        except ValueError as error:  # Only for a caller that has skipped `validate_params`.
+            _logger.error("logitsieve is ending a request: %s", error)
+            request = _Request(plan_for(""), 0, sampling_params.eos_token_id, is_possible=False)
+        if request is None:
+            return False
+        if obstacle := self._obstacle(request.plan):
+            _logger.error("logitsieve is ending a request: %s", obstacle)
+            request = request._replace(plan=plan_for(""), is_possible=False)
+        if request.seed is None:  # vLLM seeds this generator alike on all tensor-parallel ranks.
+            request = request._replace(seed=int(np.random.randint(2**63)))
+        prompt_length = int(self._engine.prompt_len.np[req_idx])
+        self._requests[req_idx] = request._replace(prompt_length=prompt_length)
+        if start := request.plan.start_state:
+            self._states[req_idx, :, : 1 + len(start)] = self._sent([-1, *start], torch.float64)
+            if self._engine.prefill_len.np[req_idx] > prompt_length:
+                self._resumed.append(req_idx)
+        return True
+
+    def _obstacle(self, plan: Plan) -> str | None:
+        """What `validate_params` could not know, since it is told nothing of the engine."""
+        if plan.largest_id >= self._engine.vocab_size:
+            return f"no token {plan.largest_id}"
+        if plan.feedback and self._changes_ranks:
+            return "feedback state cannot follow it under --enable-batch-sharded-sampling"
+        return None
+
+    def apply_staged_writes(self) -> None:
+        while self._resumed:
+            self._restore(self._resumed.pop())
+
+    def apply(self, logits: Any, ctx: Any) -> Any:
+        slots = ctx.idx_mapping_np
+        self._lengths[slots] = ctx.seq_lens_upper_bound_np[: len(slots)]
+        drafts = np.zeros(len(slots), np.int64)
+        if len(logits) > len(slots):  # Only the device knows how many drafts each request has.
+            slots = ctx.expanded_idx_mapping.numpy(force=True)
+            drafts = ctx.expanded_local_pos.numpy(force=True)
+        is_ours = np.array([self._requests[slot] is not None for slot in slots], bool)
+        # vLLM samples in the midst of a long prompt too, and throws that token away.
+        is_ours &= self._lengths[slots] >= self._engine.prefill_len.np[slots]
+        for depth in np.unique(drafts[is_ours]):  # Each draft's row needs the state of the last.
+            rows = np.flatnonzero(is_ours & (drafts == depth))
+            self._draw(logits, ctx, rows, slots[rows], int(depth))
+        return logits
+
+    def _sent(self, values: Any, dtype: Any = torch.int64) -> Any:
+        return torch.tensor(values, dtype=dtype).to(self._engine.device, non_blocking=True)
+
+    def _draw(self, logits: Any, ctx: Any, places: Any, slot_list: Any, depth: int) -> None:
+        requests: list[Any] = [self._requests[slot] for slot in slot_list]
+        facts = [
+            (
+                place,
+                slot,
+                one.prompt_length,
+                one.is_possible,
+                one.end_token or 0,
+                one.end_token is not None,
+            )
+            for place, slot, one in zip(places, slot_list, requests, strict=True)
+        ]
+        rows, slots, prompt_lengths, is_possible, end_tokens, has_end = self._sent(facts).T
+        ours, lengths = logits[rows], ctx.pos[rows] + 1
+        chains = [one.plan.chain for one in requests]
+        given: dict[str, Any] = {"seed": [one.seed for one in requests], "on_invalid": "flag"}
+        given["step"] = (lengths - prompt_lengths).clamp(min=0)
+        if any(one.plan.reads_history for one in requests):
+            ids = self._engine.all_token_ids.gpu[:, : self._lengths[slot_list].max()][slots]
+            for back in range(depth):
+                ids.scatter_(
+                    1, (lengths - 1 - back)[:, None], ctx.input_ids[rows - back, None].int()
+                )
+            columns = torch.arange(ids.shape[1], device=ids.device)
+            # The places of an image can hold ids outside the vocabulary.
+            ids = ids.where((columns < lengths[:, None]) & (ids < logits.shape[1]) & (ids >= 0), -1)
+            in_prompt = columns < prompt_lengths[:, None]
+            given |= {"prompt": ids.where(in_prompt, -1), "generated": ids.where(~in_prompt, -1)}
+
+        if any(sizes := [len(one.plan.feedback) for one in requests]):
+            before = self._states[slots, lengths % _REMEMBERED_STEPS, 1:]
+            result = draw(ours, chains, state=DeviceState(before, sizes, True), **given)
+            tokens = result.token
+            self._remember(slots, lengths + 1, result.state)
+        else:
+            tokens = sample(ours, chains, **given)
+
+        # vLLM must have some token. End the text if that is allowed, or else take the likeliest.
+        may_end = has_end.bool() & (ours.gather(1, end_tokens[:, None])[:, 0] > -math.inf)
+        last_resort = end_tokens.where(may_end, ours.argmax(1))
+        tokens = tokens.where((tokens >= 0) & is_possible.bool(), last_resort)
+        logits[rows] = ours.fill_(-math.inf).scatter_(1, tokens[:, None], 0.0)
+
+    def _remember(self, slots: Any, lengths: Any, state: Any) -> None:
+        if isinstance(state, DeviceState):
+            table = state.tensor
+        else:
+            table = self._sent(
+                [(*row, *[0] * MOST_FEEDBACK)[:MOST_FEEDBACK] for row in state], torch.float64
+            )
+        entries = torch.cat([lengths[:, None], table], 1)
+        self._states[slots, lengths % _REMEMBERED_STEPS, : entries.shape[1]] = entries
+
+    def _past_of(self, slot: int) -> _Past | None:
+        request, length = self._requests[slot], self._lengths[slot]
+        if request is None or not request.plan.feedback or not length:
+            return None
+        return _Past(
+            request, self._engine.all_token_ids.gpu[slot, : length + 1], self._states[slot]
+        )
+
+    def _restore(self, slot: int) -> None:
+        """A processor is told no request's id. But a chain and the tokens so far fix the state."""
+        request, length = self._requests[slot], int(self._engine.prefill_len.np[slot])
+        if request is None:
+            return
+        tokens = self._engine.all_token_ids.gpu[slot, :length]
+        others = filter(None, map(self._past_of, range(len(self._requests))))
+        for past in (*others, *reversed(self._departed)):
+            entry = past.states[length % _REMEMBERED_STEPS]
+            if (
+                past.request.prompt_length == request.prompt_length
+                and past.request.plan.chain == request.plan.chain
+                and torch.equal(past.tokens[:length], tokens)
+                and entry[0] == length
+            ):
+                self._states[slot, length % _REMEMBERED_STEPS] = entry
+                return
+        _logger.warning("logitsieve has no state for a resumed request, so its feedback restarts")

@@ -1,0 +1,239 @@
+"""The processor under vLLM's real sampler, request state and plug-in loader, on the CPU.
+
+A whole engine needs a GPU, so `Runner` plays the model runner's part. vLLM wants other versions of
+some packages, and `make test-engines` gives it an environment of its own.
+"""
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import logitsieve as ls
+
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+importlib.import_module("vllm.v1.worker.cpu.shm")  # First, to replace what needs a GPU.
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu.sample import logits_processor as loader
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.states import RequestState
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From vLLM's own kernels.
+
+PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+NAME = re.search(r"--logits-processors (\S+)", PAGE)[1]
+V, END = 64, 63
+CHAIN = "RepetitionPenalty(1.5) | FrequencyPenalty(1) | Mirostat(2, eta=1)"
+validate = loader.build_custom_logits_processors_params_validator([NAME])
+
+
+def model(tokens):
+    return torch.tensor(np.random.default_rng(tokens).normal(size=V) * 2).float()
+
+
+def by_hand(chain, seed, prompt, count):
+    sampler = ls.Sampler(chain, seed=seed, prompt=prompt)
+    for _ in range(count):
+        sampler(model(prompt + sampler.generated))
+    return sampler.generated
+
+
+def asking(chain, seed=None, **options):
+    extra = {"logitsieve_chain": chain} | ({} if seed is None else {"logitsieve_seed": seed})
+    params = SamplingParams(extra_args=extra, **options)
+    params.update_from_generation_config({}, END)
+    return params
+
+
+class Runner:
+    def __init__(self, names=(NAME,), slots=3, **parallel):
+        cpu, config = torch.device("cpu"), SimpleNamespace(reasoning_config=None)
+        config.parallel_config = SimpleNamespace(**parallel)
+        self.state = RequestState(slots, 64, 64, 0, V, cpu)
+        processors = loader.build_custom_logits_processors(config, self.state, False, names)
+        self.sampler = Sampler(
+            config, slots, V, cpu, self.state, custom_logits_processors=processors
+        )
+        self.requests = {}
+
+    def add(self, name, params=None, prompt=None):
+        """With only a name, resume a request that was preempted."""
+        if params:
+            validate(params)
+            self.requests[name] = (params, prompt, [])
+        params, prompt, generated = self.requests[name]
+        self.state.add_request(name, len(prompt), prompt + generated, 0, 32)
+        self.sampler.add_request(self.state.req_id_to_index[name], params)
+        self.state.apply_staged_writes()
+        self.sampler.apply_staged_writes()
+
+    def step(self, *names, in_prefill=()):
+        slots = np.array([self.state.req_id_to_index[name] for name in names], np.int32)
+        texts = [[*self.requests[name][1], *self.requests[name][2]] for name in names]
+        texts = [
+            text[:-1] if n in in_prefill else text for n, text in zip(names, texts, strict=True)
+        ]
+        lengths, count = torch.tensor([len(text) for text in texts], dtype=torch.int32), len(names)
+        batch = SimpleNamespace(
+            num_reqs=count,
+            idx_mapping=torch.tensor(slots),
+            expanded_idx_mapping=torch.tensor(slots),
+            idx_mapping_np=slots,
+            expanded_local_pos=torch.zeros(count, dtype=torch.int32),
+            cu_num_logits=torch.arange(count + 1, dtype=torch.int32),
+            cu_num_logits_np=np.arange(count + 1),
+            logits_indices=torch.arange(count),
+            positions=lengths.long() - 1,
+            input_ids=torch.tensor([text[-1] for text in texts], dtype=torch.int32),
+            seq_lens=lengths,
+            seq_lens_cpu_upper_bound=lengths,
+        )
+        output = self.sampler(torch.stack([model(text) for text in texts]), batch)
+        for row, name in enumerate(names):
+            if output.num_sampled[row]:
+                self.requests[name][2].append(token := output.sampled_token_ids[row].item())
+                self.state.all_token_ids.gpu[slots[row], lengths[row]] = token
+
+    def text(self, name):
+        return self.requests[name][2]
+
+
+def test_feedback_is_not_run_where_requests_change_ranks():
+    runner = Runner(enable_batch_sharded_sampling=True)
+    runner.add("a", asking(CHAIN, 1), [1])
+    runner.add("b", asking("TopP(0.9)", 1), [1])
+    runner.step("a", "b")
+    assert [runner.text("a"), runner.text("b")] == [[END], by_hand("TopP(0.9)", 1, [1], 1)]
+
+
+def test_each_request_has_its_own_chain_and_others_are_left_alone(monkeypatch):
+    # vLLM's top-k kernel does not run in the interpreter, so its torch version stands in.
+    monkeypatch.setattr("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", False)
+    runner, plain = Runner(), Runner(names=())
+    for one in (runner, plain):
+        one.add("plain", SamplingParams(temperature=0.9, seed=4, presence_penalty=1), [9])
+    runner.add("a", asking(CHAIN, 2**64 - 1, temperature=0.2, top_k=2, top_p=0.3), [1, 2, 3])
+    with_own_seed = asking("DRY(2) | TopP(0.9)", temperature=0)
+    with_own_seed.seed = 5
+    runner.add("b", with_own_seed, [4])
+    calls = []
+    monkeypatch.setattr(
+        "logitsieve.adapters.vllm.draw",
+        lambda x, *a, **k: calls.append(len(x)) or ls.draw(x, *a, **k),
+    )
+    for order in [("a", "plain", "b"), ("b", "a", "plain"), ("plain", "b", "a")] * 3:
+        runner.step(*order)
+        plain.step("plain")
+    assert runner.text("a") == by_hand(CHAIN, 2**64 - 1, [1, 2, 3], 9)
+    assert runner.text("b") == by_hand("DRY(2) | TopP(0.9)", 5, [4], 9)
+    assert runner.text("plain") == plain.text("plain")
+    assert calls == [2] * 9
+
+
+@pytest.mark.parametrize("slot", ["the same", "another", "one that was reused"])
+def test_state_follows_a_request_through_preemption(slot, caplog):
+    runner = Runner()
+    runner.add("twin", asking(CHAIN, 8), [1, 2])
+    runner.add("a", asking(CHAIN, 7), [1, 2])
+    runner.step("a", "twin", in_prefill=["a"])
+    for _ in range(5):
+        runner.step("twin", "a")
+    runner.text("a").pop()  # With asynchronous scheduling, the last token may be thrown away.
+    runner.state.remove_request("a")
+    if slot == "another":
+        runner.state.remove_request("twin")
+    elif slot == "one that was reused":
+        runner.add("b", asking(CHAIN, 9), [5])
+        runner.step("b")
+    runner.add("a")
+    runner.step("a", in_prefill=["a"])
+    for _ in range(8):
+        runner.step("a")
+    assert runner.text("a") == by_hand(CHAIN, 7, [1, 2], 12)
+    assert "restarts" not in caplog.text
+
+
+def test_a_finished_request_leaves_nothing_in_its_slot():
+    runner = Runner(slots=1)
+    for name, params in [
+        ("a", asking(CHAIN, 7)),
+        ("b", asking(CHAIN, 7)),
+        ("c", SamplingParams(temperature=0)),
+    ]:
+        runner.add(name, params, [1])
+        for _ in range(5):
+            runner.step(name)
+        runner.state.remove_request(name)
+    assert runner.text("a") == runner.text("b") == by_hand(CHAIN, 7, [1], 5)
+    assert runner.text("c") == by_hand("Greedy()", 0, [1], 5)
+
+
+def test_drafts_are_scored_as_the_steps_that_they_stand_for():
+    runner, expected = Runner(), by_hand(CHAIN, 7, [1, 2], 3)
+    runner.add("a", asking(CHAIN, 7), [1, 2])
+    slot, text = np.array([runner.state.req_id_to_index["a"]], np.int32), [1, 2, *expected]
+    logits = runner.sampler.apply_sampling_params(
+        torch.stack([model(text[:end]) for end in (2, 3, 4)]),
+        torch.tensor(slot.repeat(3)),
+        torch.tensor(slot),
+        slot,
+        pos=torch.arange(1, 4),
+        input_ids=torch.tensor(text[1:4], dtype=torch.int32),
+        expanded_local_pos=torch.arange(3, dtype=torch.int32),
+        seq_lens_upper_bound_np=np.array([4]),
+    )
+    assert logits.isfinite().nonzero()[:, 1].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        (asking("TopQ(1)"), "did you mean"),
+        (asking("TopK(1.5)"), "k must be"),
+        (asking("Ban(['word'])"), "token ids"),
+        (asking("Guidance(2)"), "Guidance"),
+        (asking(" | ".join(["Mirostat(3)"] * 9)), "limited to 8"),
+        (asking(7), "which is text"),
+        (asking("", -1), "logitsieve_seed must"),
+        (asking("", "7"), "logitsieve_seed must"),
+        (asking("", []), "logitsieve_seed must"),
+        (asking("", 7, n=2), "all n completions alike"),
+        (asking("", repetition_penalty=1.05), "send repetition_penalty=1"),
+        (SamplingParams(extra_args={"logitsieve_chian": ""}), "takes logitsieve_chain"),
+    ],
+)
+def test_a_bad_request_is_rejected(params, words):
+    with pytest.raises(VLLMValidationError, match=f"(?is){words}"):
+        validate(params)
+
+
+@pytest.mark.parametrize("chain", ["Ban([64])", "Allow([1]) | Ban([1])"])
+def test_a_chain_that_fails_later_ends_only_its_own_request(chain):
+    runner = Runner()
+    runner.add("bad", asking(chain), [1])
+    runner.add("good", asking(CHAIN, 7), [1])
+    runner.step("bad", "good")
+    assert (runner.text("bad"), runner.text("good")) == ([END], by_hand(CHAIN, 7, [1], 1))
+
+
+def test_vllms_masks_hold():
+    runner = Runner()
+    runner.add("a", asking("TopK(1)", allowed_token_ids=[17]), [1])
+    runner.step("a")
+    assert runner.text("a") == [17]
+
+
+def test_the_request_in_the_docs():
+    body = json.loads(re.search(r"-d '(\{.*?\})'", PAGE, re.S)[1])
+    runner, extra = Runner(), body["vllm_xargs"]
+    runner.add("a", SamplingParams(extra_args=extra), [1])
+    runner.step("a")
+    assert runner.text("a") == by_hand(extra["logitsieve_chain"], extra["logitsieve_seed"], [1], 1)
