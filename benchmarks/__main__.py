@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chains, fidelity, resources, scaling
+from benchmarks import chains, engines, fidelity, playground, resources, scaling, sharding
 
 SECTIONS = {
     section.__name__: section
@@ -20,6 +20,10 @@ SECTIONS = {
         scaling.vocabulary,
         scaling.batch,
         scaling.history,
+        engines.engines,
+        engines.adapter_length,
+        sharding.sharding,
+        playground.playground,
         resources.startup,
         resources.memory,
         fidelity.exactness,

@@ -32,6 +32,11 @@ class Context:
     """A feedback stage's own state; None at the start."""
 
 
+def literal(value: Any) -> str:
+    """A parameter's value as chain text."""
+    return repr(list(value) if isinstance(value, tuple) else value)
+
+
 class Stage(ABC):
     """One step of a chain. Subclass it and define `apply` to make your own.
 
@@ -68,8 +73,7 @@ class Stage(ABC):
             if repr(value) == repr(parameter.default):  # `==` fails on arrays.
                 continue
             positional = required and parameter.kind is not parameter.KEYWORD_ONLY
-            text = repr(list(value) if isinstance(value, tuple) else value)
-            arguments.append(text if positional else f"{name}={text}")
+            arguments.append(literal(value) if positional else f"{name}={literal(value)}")
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def __repr__(self) -> str:

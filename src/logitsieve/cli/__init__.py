@@ -5,14 +5,16 @@ from typing import Annotated
 import typer
 
 from logitsieve.cli.audit import audit
+from logitsieve.cli.compare import compare
 from logitsieve.cli.convert import convert
 from logitsieve.cli.explain import explain
 from logitsieve.cli.generate import generate
 from logitsieve.cli.listing import stages
 from logitsieve.cli.output import ending_cleanly
+from logitsieve.cli.play import play
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, explain, audit, convert, stages):
+for command in (generate, explain, audit, convert, play, compare, stages):
     app.command()(ending_cleanly(command))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsieve.chain import Chain
+from logitsieve.chain import Chain, Floats
 from logitsieve.explaining import tables
 from logitsieve.explaining.distribution import Distribution
 from logitsieve.explaining.reports import StageReport, TokenReport
@@ -88,3 +88,9 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         return tables.as_html(self.to_dict())
+
+
+def whole_row(explanation: Explanation) -> tuple[Floats, NDArray[np.int16]]:
+    """For each token that the model allows: its probability, and where it is removed or `KEPT`."""
+    model = explanation._model
+    return model.probs, explanation._removed_at[model.ids]

@@ -122,3 +122,13 @@ def builtin(cls: type[_S]) -> type[_S]:
 def is_builtin(stage: Stage) -> bool:
     """False for a user's subclass of a built-in stage too, whose `apply` may differ."""
     return STAGES.get(type(stage).__name__) is type(stage)
+
+
+def family_of(cls: type[Stage]) -> str:
+    return cls.__module__.rpartition(".")[2] if cls in STAGES.values() else "plugins"
+
+
+def summary_of(cls: type[Stage]) -> str:
+    """The first line of its own docstring, if it has one."""
+    summary = (vars(cls).get("__doc__") or "").strip().partition("\n")[0]
+    return "" if summary.startswith(f"{cls.__name__}(") else summary  # A dataclass's stand-in.

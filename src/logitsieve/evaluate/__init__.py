@@ -1,0 +1,1 @@
+"""Measuring the text that chains write, beside people's."""

@@ -1,0 +1,48 @@
+"""An explanation as the numbers that the page draws."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from logitsieve.explaining import Explanation
+from logitsieve.explaining.explanation import whole_row
+
+_BARS, _POINTS = 12, 240
+
+
+def charts_of(
+    report: Explanation, text_of: Callable[[int], str], chosen: int | None
+) -> dict[str, Any]:
+    """A token's `fate` is the place of the stage that removed it, or -1 if it is kept."""
+    probs, fates = whole_row(report)
+    lost = np.bincount(fates + 1, probs, len(report.stages) + 1)[1:].tolist()
+    left = itertools.accumulate(lost, lambda mass, gone: max(mass - gone, 0.0), initial=1.0)
+    stages = [("Model", len(probs), "")] + [
+        (type(stage).__name__, found.kept, found.note)
+        for stage, found in zip(report.chain, report.stages, strict=True)
+    ]
+    ranks = np.unique(np.geomspace(1, len(probs), _POINTS).round().astype(int))
+    points = np.argsort(-probs)[ranks - 1]
+    return {
+        "drawn": report.token,
+        "tokens": [
+            {
+                "id": token.id,
+                "text": text_of(token.id),
+                "rank": token.rank,
+                "before": token.before,
+                "after": token.after,
+                "fate": -1 if token.removed_at is None else token.removed_at,
+            }
+            for token in report.tokens(_BARS, [] if chosen is None else [chosen])
+        ],
+        "funnel": [
+            {"name": name, "kept": kept, "mass": mass, "note": note}
+            for (name, kept, note), mass in zip(stages, left, strict=True)
+        ],
+        "curve": list(
+            zip(*(x.tolist() for x in (ranks, probs[points], fates[points])), strict=True)
+        ),
+    }

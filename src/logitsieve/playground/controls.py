@@ -1,0 +1,61 @@
+"""Stages as the page's controls, made from their declarations. Values are chain text."""
+
+import inspect
+import math
+from typing import Any
+
+from logitsieve.chain import Stage, literal
+from logitsieve.stages.base import Builtin, family_of, summary_of
+from logitsieve.stages.parameters import Biases, Choice, Count, Domain, Number, Tokens
+
+
+def describe(cls: type[Stage]) -> dict[str, Any]:
+    domains = cls.domains() if issubclass(cls, Builtin) else {}
+    return {
+        "name": cls.__name__,
+        "family": family_of(cls),
+        "summary": summary_of(cls).replace("`", ""),
+        "parameters": [
+            _control(parameter, domains.get(name))
+            for name, parameter in inspect.signature(cls).parameters.items()
+        ],
+    }
+
+
+def values_of(stage: Stage) -> dict[str, Any]:
+    parameters = inspect.signature(type(stage)).parameters.values()
+    values = {p.name: literal(getattr(stage, p.name, p.default)) for p in parameters}
+    return {"name": type(stage).__name__, "values": values}
+
+
+def _control(parameter: inspect.Parameter, domain: Domain | None) -> dict[str, Any]:
+    is_required, usual = parameter.default is parameter.empty, getattr(domain, "usual", None)
+    start = usual if usual is not None else _plainest(domain) if is_required else parameter.default
+    return {
+        "name": parameter.name,
+        "hint": str(domain or ""),
+        "default": None if is_required else literal(parameter.default),
+        "start": literal(start),
+        "positional": is_required and parameter.kind is not parameter.KEYWORD_ONLY,
+        "main": is_required or usual is not None or domain is None,
+        "choices": list(map(literal, domain.options)) if isinstance(domain, Choice) else None,
+        "slider": _slider(domain, start),
+    }
+
+
+def _plainest(domain: Domain | None) -> Any:
+    if isinstance(domain, Tokens):
+        return [0] * domain.nonempty
+    return {} if isinstance(domain, Biases) else 1
+
+
+def _slider(domain: Domain | None, start: Any) -> dict[str, float] | None:
+    """The range that people use. The field beside a slider takes any value."""
+    if isinstance(domain, Count) and not domain.optional:
+        return {"min": domain.low, "max": min(domain.high, max(10, 5 * start)), "step": 1}
+    if not isinstance(domain, Number):
+        return None
+    high = min(domain.high, 30 * start if 0 < start < 0.01 else max(2, 3 * start))
+    step = 10.0 ** (math.floor(math.log10(high) + 0.1) - 2)
+    low = max(domain.low + step * domain.above_low, -high)
+    return {"min": low, "max": round(high, 9), "step": step}

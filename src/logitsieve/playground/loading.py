@@ -1,0 +1,48 @@
+"""Loads the model while the page is already up."""
+
+import threading
+from collections.abc import Callable
+
+from logitsieve.models import load_model
+from logitsieve.playground.exchange import Launch
+from logitsieve.playground.messages import MAX_TOKENS
+from logitsieve.playground.writer import Writer
+from logitsieve.text import TokenTexts
+
+
+class NotReadyError(Exception):
+    pass
+
+
+class Loader(threading.Thread):
+    def __init__(self, launch: Launch, say: Callable[[str], None]) -> None:
+        super().__init__(daemon=True)
+        self._launch, self._say = launch, say
+        self._writer: Writer | None = None
+        self._status = "loading", "Loading the model"
+
+    def run(self) -> None:
+        try:
+            model = load_model(self._launch.model, self._launch.device, MAX_TOKENS)
+            self._status = "loading", "Preparing the sampler"
+            self._writer = Writer(model, self._launch.stages)
+        except Exception as error:  # Whatever it is, the page must not wait for ever.
+            self._status = "failed", str(error) or type(error).__name__
+            self._say(f"error: {self._status[1]}")
+        else:
+            self._status = "ready", f"{self._writer.vocabulary:,} tokens"
+            self._say(f"{self._launch.model} is ready")
+
+    def status(self) -> dict[str, str]:
+        state, message = self._status
+        return {"model": self._launch.model, "state": state, "message": message}
+
+    @property
+    def texts(self) -> TokenTexts | None:
+        return None if self._writer is None else self._writer.texts
+
+    @property
+    def writer(self) -> Writer:
+        if self._writer is None:
+            raise NotReadyError(self._status[1])
+        return self._writer

@@ -1,0 +1,46 @@
+"""The model's logits for any point of any text. Recent ones are kept, for the sliders."""
+
+import threading
+
+from cachetools import LRUCache
+
+from logitsieve.backends.arrays import FLOAT32, Array, read_logits, widen
+from logitsieve.models import Model, Reading
+
+Ids = tuple[int, ...]
+
+_ROW_BYTES = 2**29
+_READINGS = 8  # Two tabs of two chains, each with a negative prompt.
+
+
+class Rows:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._rows = LRUCache[tuple[Ids, Ids], Array](_ROW_BYTES, lambda row: row.nbytes)
+        self._readings = LRUCache[tuple[Ids, Ids], Reading](_READINGS)
+        # Two locks, so that a slider need not wait while the model writes for another tab.
+        self._looking, self._running = threading.Lock(), threading.Lock()
+
+    def after(self, prompt: Ids, tokens: Ids) -> Array:
+        if (row := self._known(prompt, tokens)) is not None:
+            return row
+        with self._running:
+            if (row := self._known(prompt, tokens)) is None:
+                row = self._run(prompt, tokens)
+                with self._looking:
+                    self._rows[prompt, tokens] = row
+        return row
+
+    def _known(self, prompt: Ids, tokens: Ids) -> Array | None:
+        with self._looking:
+            return self._rows.get((prompt, tokens))
+
+    def _run(self, prompt: Ids, tokens: Ids) -> Array:
+        reading = self._readings.pop((prompt, tokens[:-1]), None) if tokens else None
+        if reading is None:
+            reading = Reading(self._model, [*prompt, *tokens])
+        else:
+            reading.add(tokens[-1])
+        row = widen(read_logits(reading.logits())[0], FLOAT32).copy()
+        self._readings[prompt, tokens] = reading
+        return row

@@ -1,0 +1,82 @@
+// The three pictures of one draw: bars for the likeliest tokens, the funnel and the whole row.
+
+import { KEPT, coloured, element, shape, visible } from "./dom.js";
+
+const FLOOR = -12; // The curve's lowest power of ten.
+
+function percent(share) {
+  if (share === 0 || share === 1) return `${share * 100}%`;
+  if (share < 0.0001) return "<0.01%";
+  if (share > 0.9995) return ">99.9%";
+  return `${(share * 100).toFixed(share < 0.01 ? 2 : 1)}%`;
+}
+
+function spelled({ id, text }) {
+  return visible(text).replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→") || `#${id}`;
+}
+
+function bar(share, kind = "") {
+  return element("i", { class: `bar ${kind}`, style: { width: `${share * 100}%` } });
+}
+
+export function drawCharts(root, data, written, onChoose) {
+  drawBars(root.querySelector(".bars"), data, written, onChoose);
+  root.querySelector(".funnel tbody").replaceChildren(...funnel(data));
+  root.querySelector(".curve").replaceChildren(...curve(data));
+  root.querySelector(".overview").hidden = false;
+}
+
+function drawBars(list, { tokens, funnel, drawn }, written, onChoose) {
+  const hadFocus = list.contains(document.activeElement);
+  const largest = Math.max(...tokens.flatMap((token) => [token.before, token.after]));
+  list.replaceChildren(...tokens.map((token) => {
+    const isKept = token.fate === KEPT;
+    const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
+    const tag = token.id === written ? "written" : token.id === drawn ? "drawn" : "";
+    const label = `${spelled(token)}: rank ${token.rank}, ${percent(token.before)} before, `
+      + `${isKept ? `${fate} after` : `removed by ${fate}`}${tag && `, ${tag}`}`;
+    return element("button", {
+      type: "button", class: isKept ? "kept" : "removed", style: coloured(token.fate),
+      "data-id": token.id, "data-tag": tag, title: `${label} (id ${token.id})`, "aria-label": label,
+      tabindex: token.id === (written ?? drawn) ? 0 : -1, onclick: () => onChoose(token.id),
+    },
+    element("span", { class: "name" }, element("code", {}, spelled(token)), element("small", {}, tag)),
+    element("span", { class: "pair" }, bar(token.before / largest, "before"), bar(token.after / largest)),
+    element("span", { class: "number" }, percent(token.before)),
+    element("span", { class: "fate" }, fate));
+  }));
+  if (hadFocus) list.querySelector("[tabindex='0']").focus();
+}
+
+function funnel({ funnel: stages }) {
+  const cell = (share, text) => element("td", {}, element("span", {}, text), bar(share));
+  return stages.map(({ name, kept, mass, note }, place) =>
+    element("tr", { style: place ? coloured(place - 1) : { "--colour": "var(--soft)" } },
+      element("th", { scope: "row" }, name, element("small", {}, note)),
+      cell(Math.log1p(kept) / Math.log1p(stages[0].kept), kept.toLocaleString("en")),
+      cell(mass, percent(mass))));
+}
+
+// Both axes are logarithmic. Each strip stands for the ranks up to its own.
+function curve({ curve: points }) {
+  const [left, right, top, bottom] = [34, 356, 6, 114];
+  const size = points.at(-1)[0];
+  const x = (rank) => left + ((right - left) * Math.log(rank)) / Math.log(size + 1);
+  const y = (power) => top + ((bottom - top) * Math.max(power, FLOOR + 0.2)) / FLOOR;
+  const strips = points.map(([rank, probability, fate], index) => {
+    const start = x((points[index - 1]?.[0] ?? 0) + 1);
+    const height = y(Math.log10(probability));
+    return shape("rect", {
+      x: start, width: x(rank + 1) - start, y: height, height: bottom - height,
+      class: fate === KEPT ? "kept" : "removed", style: coloured(fate),
+    });
+  });
+  const heights = [0, -3, -6, -9].flatMap((power) => [
+    shape("line", { x1: left, x2: right, y1: y(power), y2: y(power) }),
+    shape("text", { x: left - 5, y: y(power) + 3, "text-anchor": "end" }, power ? `1e${power}` : "1"),
+  ]);
+  const ranks = [1, 10, 100, 1e3, 1e4, 1e5].filter((rank) => x(rank) < right - 10).map((rank) =>
+    shape("text", { x: x(rank), y: bottom + 13, "text-anchor": "middle" },
+      rank.toLocaleString("en", { notation: "compact" })));
+  return [...heights, ...strips, ...ranks];
+}

@@ -1,0 +1,45 @@
+// Building elements. Strings always become text nodes, so no prompt or token is read as HTML.
+
+export function element(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function shape(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+export function fill(node, { style = {}, ...attributes }, children = []) {
+  for (const [name, value] of Object.entries(style)) node.style.setProperty(name, value);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else if (value !== undefined) node.setAttribute(name, value);
+  }
+  node.append(...children);
+  return node;
+}
+
+// Like `replaceChildren`, but those that stay are not touched, so they keep a click or the focus.
+export function setChildren(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
+  children.forEach((child, place) => {
+    if (parent.childNodes[place] !== child) parent.insertBefore(child, parent.childNodes[place] ?? null);
+  });
+}
+
+export function options(pairs) {
+  return pairs.map(([value, label]) => element("option", { value }, label));
+}
+
+// Controls and direction marks would be invisible, or would reorder their neighbours.
+export function visible(text) {
+  return text.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, (character) =>
+    `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+export const KEPT = -1;
+
+// The style that gives an element the colour of a stage, by its place in the chain.
+export function coloured(place) {
+  return { "--colour": place === KEPT ? "var(--accent)" : `var(--stage-${place % 6})` };
+}

@@ -1,0 +1,114 @@
+"""Drawing and explaining at a point in a text."""
+
+import functools
+import itertools
+import math
+import operator
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from cachetools import LRUCache
+
+from logitsieve.backends.program import plan_for
+from logitsieve.chain import Chain, Stage
+from logitsieve.explaining import Explanation
+from logitsieve.models import Model
+from logitsieve.playground.charts import charts_of
+from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place
+from logitsieve.playground.rows import Ids, Rows
+from logitsieve.sampler import Sampler
+from logitsieve.sampling import logprobs, sample
+from logitsieve.syntax import parse
+from logitsieve.text import TokenTexts
+
+_CONTEXT = 8  # Tokens before one, which its text can depend on.
+_UNFINISHED = "\ufffd"
+
+
+class Writer:
+    def __init__(self, model: Model, stages: Sequence[type[Stage]] = ()) -> None:
+        self.model, self._stages, self._rows = model, stages, Rows(model)
+        self.texts = TokenTexts(model.tokenizer)
+        self._encode = functools.lru_cache(16)(self._encode_prompt)
+        self._samplers, self._lock = LRUCache[Any, Sampler](8), threading.Lock()
+        first = self._rows.after(self._encode("a", False, "prompt"), ())
+        self.vocabulary = len(first)
+        sample(first, "")  # This loads or compiles the kernel, which no slider should wait for.
+
+    def explain(self, place: Place) -> dict[str, Any]:
+        self._check(place)
+        chain = self._chain(place)
+        sampler, given = self._sampler(place, chain), self._logits(place, chain, place.tokens)
+        report = sampler.explain(**given)
+        assert isinstance(report, Explanation)
+        return charts_of(report, self.texts.text_of, place.token)
+
+    def step(self, place: Place) -> dict[str, Any]:
+        """The next token: the one chosen, or else the chain's draw."""
+        room, token = self._check(place), place.token
+        if token is None:
+            chain = self._chain(place)
+            token = self._sampler(place, chain)(**self._logits(place, chain, place.tokens))
+        prompt = self._prompt(place)
+        logprob = float(logprobs(self._rows.after(prompt, place.tokens), "")[token])
+        return {
+            "id": token,
+            "text": self._text_added((*prompt, *place.tokens)[-_CONTEXT:], token),
+            "surprise": min(-logprob / math.log(2), 1e6),  # JSON has no infinity.
+            "stop": "end" if self.model.is_end(token) else "limit" if room == 1 else None,
+        }
+
+    def _check(self, place: Place) -> int:
+        """Give the number of tokens that there is still room for."""
+        if (largest := max(0, place.token or 0, *place.tokens)) >= self.vocabulary:
+            raise ValueError(f"this model has no token {largest}: clear the text")
+        most = min(MAX_TOKENS, self.model.context_size - len(self._prompt(place)))
+        if len(place.tokens) >= most:
+            raise ValueError(f"the text after this prompt is limited to {most:,} tokens")
+        return most - len(place.tokens)
+
+    def _prompt(self, place: Place) -> Ids:
+        return self._encode(place.prompt, place.chat, "prompt")
+
+    def _encode_prompt(self, text: str, chat: bool, name: str) -> Ids:
+        ids = self.model.encode(text, chat, name)
+        if len(ids) > MAX_PROMPT_TOKENS:
+            raise ValueError(
+                f"the {name} has {len(ids):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}"
+            )
+        return tuple(ids)
+
+    def _chain(self, place: Place) -> Chain:
+        return self.texts.resolve(parse(place.chain, self._stages))
+
+    def _logits(self, place: Place, chain: Chain, tokens: Ids) -> dict[str, Any]:
+        given = {"logits": self._rows.after(self._prompt(place), tokens)}
+        if plan_for(chain).needs_negative:
+            negative = self._encode(place.negative, place.chat, "negative prompt")
+            if len(negative) + len(place.tokens) >= self.model.context_size:
+                raise ValueError("the negative prompt and the text fill this model's context")
+            given["negative"] = self._rows.after(negative, tokens)
+        return given
+
+    def _sampler(self, place: Place, chain: Chain) -> Sampler:
+        """As if this chain had written the text so far, which sets its feedback state."""
+        key = (place.chain, place.seed, place.prompt, place.negative, place.chat)
+        with self._lock:
+            sampler = self._samplers.pop(key, None)
+        sampler = sampler or Sampler(chain, seed=place.seed, prompt=self._prompt(place))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, sampler.generated, place.tokens)))
+        sampler.rewind(sampler.step - shared)
+        learns = plan_for(chain).feedback
+        for step in range(shared, len(place.tokens)):
+            given = self._logits(place, chain, place.tokens[:step]) if learns else {}
+            sampler.accept(place.tokens[step], **given)
+        with self._lock:
+            self._samplers[key] = sampler.copy()
+        return sampler
+
+    def _text_added(self, before: Ids, token: int) -> str:
+        """A character that takes several tokens goes with the last of them."""
+        decode = self.model.tokenizer.decode
+        old, new = (decode(list(ids)).rstrip(_UNFINISHED) for ids in (before, (*before, token)))
+        return str(new[len(old) :]) if new.startswith(old) else self.texts.text_of(token)

@@ -1,0 +1,239 @@
+"""The page, in a real Chromium."""
+
+import re
+import shutil
+import time
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from logitsieve.playground.writer import Writer
+
+expect.set_options(timeout=30_000)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, address):
+    """Opens a tab. A script's error, or a request to anywhere else, fails the test."""
+    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+    context.on("weberror", lambda event: faults.append(event.error))
+    context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+    context.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+
+    def open_tab(url=None, **state):
+        page = context.new_page()
+        page.goto(url or f"{address}/#{urlencode(state)}")
+        if url is None:
+            expect(page.locator(".charts").first).to_have_attribute("aria-busy", "false")
+        return page
+
+    yield open_tab
+    context.close()
+    assert faults == []
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def step(page, count):
+    start = page.locator(".lane").first.locator(".token").count()
+    for done in range(count):
+        button(page, "Step").click()
+        expect(page.locator(".lane").first.locator(".token")).to_have_count(start + done + 1)
+        expect(button(page, "Write")).to_be_visible()
+    return page.locator(".token").all_text_contents()
+
+
+def test_a_slider_redraws_without_the_model(visit, model_runs):
+    page = visit()
+    expect(page.locator(".bars .kept")).to_have_count(5)
+    model_runs.clear()
+    page.get_by_role("slider", name="TopK k").fill("3")
+    expect(page.locator(".bars .kept")).to_have_count(3)
+    expect(page.locator(".funnel tbody tr").nth(2)).to_contain_text("TopK3")
+    assert model_runs == []
+    colour = "node => getComputedStyle(node).color"
+    removed, card = page.locator(".removed .fate", has_text="TopK"), page.locator(".title").nth(1)
+    assert removed.first.evaluate(colour) == card.evaluate(colour)
+
+
+def test_stages_are_added_moved_and_removed_by_keyboard(visit):
+    page = visit(chain="TopK(5) | Temperature(2)")
+    page.get_by_label("Stage to add").select_option("XTC")
+    button(page, "Add").press("Enter")
+    button(page, "Move XTC up").press("Enter")
+    page.keyboard.press("Enter")  # The focus has moved with it.
+    button(page, "Remove Temperature").press("Space")
+    page.get_by_role("slider", name="TopK k").press("ArrowRight")
+    expect(page.locator(".source")).to_have_value("XTC(0.1, probability=0.5) | TopK(6)")
+    expect(page.locator(".funnel tbody th")).to_contain_text(["Model", "XTC", "TopK"])
+
+
+def test_pasted_settings_are_audited_and_become_controls(visit):
+    page = visit()
+    page.locator(".source").fill("llama-cli --temp 0 --repeat-penalty 1.3")
+    expect(page.locator(".audit summary")).to_have_text(
+        "Audit of llama.cpp settings: deterministic"
+    )
+    expect(page.locator(".audit pre")).to_contain_text("hidden default")
+    expect(page.get_by_role("textbox", name="RepetitionPenalty r")).to_have_value("1.3")
+
+
+def test_a_bad_chain_shows_its_error_in_place(visit):
+    page = visit()
+    page.locator(".source").fill("TopQ(3)")
+    expect(page.get_by_role("alert")).to_contain_text("did you mean")
+    page.locator(".source").fill("TopP(0.5)")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    page.get_by_role("textbox", name="TopP p").fill("7")
+    expect(page.get_by_role("alert")).to_contain_text("p must be a number in [0, 1]")
+    page.get_by_role("slider", name="TopP p").fill("0.2")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_writing_gives_the_stepped_tokens_and_stops_at_the_limit(visit):
+    page = visit()
+    stepped = step(page, 4)
+    button(page, "Rewrite").click()
+    expect(page.locator(".tokens")).to_contain_text("limit reached")
+    assert page.locator(".token").all_text_contents()[:4] == stepped
+    expect(button(page, "Write")).to_be_disabled()
+    colours = "nodes => nodes.map(node => getComputedStyle(node).backgroundColor)"
+    assert len(set(page.locator(".token").evaluate_all(colours))) > 5
+
+
+def test_the_address_keeps_up_and_tokens_take_clicks_while_it_writes(visit, monkeypatch):
+    step_once = Writer.step
+    monkeypatch.setattr(Writer, "step", lambda *given: time.sleep(0.05) or step_once(*given))
+    page = visit(prompt="Mine")
+    step(page, 1)
+    button(page, "Rewrite").click()
+    assert "prompt=Mine" in page.evaluate("location.hash")
+    expect(page).to_have_url(re.compile(r"tokens=\d+\.\d+"))
+    page.locator(".token").filter(has_text=re.compile(r"\w")).first.click(delay=200)
+    expect(page.locator(".charts h2")).to_contain_text("Token ")
+    expect(button(page, "Stop")).to_be_visible()
+
+
+def test_a_chain_is_used_the_moment_it_is_typed(visit, tokenizer):
+    page = visit()
+    page.locator(".source").fill("Allow([70])")
+    page.evaluate("for (let n = 0; n < 3; n++) document.querySelector('#step').click()")
+    expect(page.locator(".token")).to_have_text([tokenizer.decode([70])] * 3)
+    page.locator(".source").fill("TopK(2)")
+    button(page, "Copy").click()
+    expect(page.locator(".copied pre")).to_contain_text("TopK(2)")
+
+
+def test_an_address_with_mistakes_can_be_mended(visit, address, model_folder, tokenizer):
+    state = {"seed": "x", "chain": "TopP(1.5)", "tokens": "70", "model": model_folder}
+    page = visit(f"{address}/#{urlencode(state)}")
+    expect(page.get_by_role("alert")).to_contain_text(["The seed must", "p must be"])
+    expect(button(page, "Add")).to_be_disabled()
+    page.get_by_label("Seed").fill("3")
+    page.locator(".source").fill("TopK(2)")
+    expect(page.locator(".token")).to_have_text([tokenizer.decode([70])])
+    expect(page.locator(".bars .kept")).to_have_count(2)
+
+
+def test_branching_by_keyboard_and_going_back(visit):
+    page = visit()
+    before = step(page, 4)
+    page.locator(".next").press("Home")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator(".charts h2")).to_have_text("Token 2")
+    page.keyboard.press("Tab")
+    page.locator(".bars [data-tag=written]").press("End")
+    chosen = page.locator(".bars :focus").get_attribute("data-id")
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile(rf"tokens=\d+\.{chosen}&"))
+    expect(page.locator(".token")).to_have_count(2)
+    page.go_back()
+    expect(page.locator(".token")).to_have_text(before)
+
+
+def test_two_chains_mark_their_first_difference(visit):
+    page = visit(chain="Allow([70])")
+    page.get_by_label("Compare two chains").check()
+    expect(page.locator(".title")).to_have_count(2)
+    page.locator(".source").last.fill("Ban([71], until=2) | LogitBias({70: 50, 71: 99})")
+    expect(page.locator(".title")).to_have_count(3)
+    step(page, 4)
+    expect(page.locator("#difference")).to_have_text("The texts first differ at token 3")
+    expect(page.locator(".differs[data-place='2']")).to_have_count(2)
+
+
+def test_the_address_holds_the_state_and_tabs_keep_apart(visit):
+    first = visit(prompt="Sea & #sky", seed="11", chain="Ban([0]) | Mirostat(4)", chat="1")
+    step(first, 3)
+    expect(first).to_have_url(re.compile(r"tokens=\d+\.\d+\.\d+&"))
+    second, other = visit(first.url), visit(seed="12")
+    expect(second.locator(".token")).to_have_text(first.locator(".token").all_text_contents())
+    expect(second.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky")
+    step(other, 2)
+    assert step(second, 3) == step(first, 3)
+
+
+def test_copying(visit):
+    page = visit(chain="Temperature(0.5) | TopK(5)")
+    for form, words in [("python", "ls.TopK(5)"), ("command", "--chain"), ("vllm", '"top_k": 5')]:
+        page.get_by_label("What to copy").select_option(form)
+        button(page, "Copy").click()
+        expect(page.locator(".copied pre")).to_contain_text(words)
+        assert words in page.evaluate("navigator.clipboard.readText()")
+
+
+def test_guidance_asks_for_a_negative_prompt(visit):
+    page = visit(negative="dark")
+    expect(page.locator("#negative")).to_be_hidden()
+    page.locator(".source").fill("Guidance(2)")
+    expect(page.locator("#negative")).to_be_visible()
+    expect(page.locator(".funnel")).to_contain_text("Guidance")
+
+
+def test_prompts_and_tokens_stay_text(visit, tokenizer, model_folder):
+    markup = "<img src=x onerror=alert(1)>"
+    ids = ".".join(map(str, tokenizer.encode(markup + "\u202e")))
+    page = visit(prompt=markup, tokens=ids, model=model_folder, chain=f"Ban([{markup!r}])")
+    expect(page.locator(".tokens")).to_have_text(f"{markup}{markup}\\u202enext")
+    page.locator(".source").fill(markup)
+    expect(page.get_by_role("alert")).to_contain_text("<img")
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_the_page_works_while_the_model_loads(visit, serve, model_folder):
+    address, loader = serve(model_folder)
+    page = visit(address)
+    expect(page.locator("#status")).to_contain_text("Loading the model")
+    expect(page.locator(".title")).to_have_count(3)
+    expect(button(page, "Write")).to_be_disabled()
+    loader.run()
+    expect(page.locator(".bars .kept")).to_have_count(5)
+
+
+def test_a_model_that_fails_says_why(visit, serve):
+    address, loader = serve("missing.gguf")
+    loader.run()
+    expect(visit(address).locator("#status")).to_have_text("there is no file 'missing.gguf'")
+
+
+def test_dark_and_narrow(visit):
+    page = visit(chain2="DRY(0.8) | DynamicTemperature(0.5, 1.5)", prompt="x" * 60)
+    page.set_viewport_size({"width": 320, "height": 640})
+    expect(page.locator(".overview").last).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    expect(page.locator("body")).to_have_css("background-color", "rgb(243, 244, 242)")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 21)")
+    page.locator("#theme").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(243, 244, 242)")
