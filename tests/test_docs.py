@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-import transformers
+import torch
 from typer.testing import CliRunner
 
 from logitsieve.cli import app
@@ -15,24 +15,28 @@ from scripts import engine_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALLER = {
+    "compare": ["--prompts", "2", "--max-tokens", "4"],
+    "play": ["--port", "0", "--no-browser"],
+}
 
 
 @pytest.fixture
-def _sandbox(model_folder, tmp_path, monkeypatch):
+def _sandbox(any_model_is_tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-        load = auto.from_pretrained
-        monkeypatch.setattr(auto, "from_pretrained", lambda _, f=load, **k: f(model_folder, **k))
+    monkeypatch.setattr("logitsieve.playground.loading.Loader.start", lambda self: self.run())
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # It would serve for ever.
 
 
 def run_command(line):
     words = shlex.split(line.replace("\\\n", ""), comments=True)
+    words += SMALLER.get(words[1], [])
     result = CliRunner().invoke(app, words[1:], catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.output}"
     return result.stdout
 
 
-@pytest.mark.usefixtures("_sandbox")
+@pytest.mark.usefixtures("_sandbox", "gpu")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     names = {}
@@ -41,6 +45,10 @@ def test_examples_run(page):
         if title:
             Path(title).write_text(text)
         elif language == "python":
+            # `make test-engines` runs the example that needs llama.cpp.
+            if "llama_cpp" in text or ("CUDAGraph" in text and not torch.cuda.is_available()):
+                compile(text, page.name, "exec")
+                continue
             exec(compile(text, page.name, "exec"), names)
         elif language == "pycon":
             text = text.replace("\n\n", "\n<BLANKLINE>\n")
