@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import itertools
 import multiprocessing
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -92,6 +93,34 @@ def test_stages_that_gather_share_a_batch_with_those_that_do_not(ranks):
     check(ranks, logits[0], chains, negative=logits[1], **given)
     check(ranks, logits[0, 0, 0].double().numpy(), "TopP(0.9)", seed=1, lane=5)
     check(ranks, np.zeros((0, 9), np.float32), "TopP(0.9)")
+
+
+def with_negative(rank, logits, negative):
+    return sharded.sample(part_of(logits, rank), "Guidance(2)", negative=negative, seed=1).tolist()
+
+
+def test_the_negative_logits_may_be_whole_and_of_another_type(ranks):
+    rng = np.random.default_rng(0)
+    logits, negative = rng.normal(size=(9, 500)).astype(np.float16), rng.normal(size=500)
+    expected = ls.sample(logits, "Guidance(2)", negative=negative, seed=1).tolist()
+    assert all(tokens == expected for tokens in ranks(with_negative, logits, negative))
+    for error in ranks(with_negative, logits, negative[1:]):
+        assert "negative has 499 tokens in a row" in str(error)
+
+
+def peak_memory(rank, rows, width):
+    part = np.random.default_rng(rank).normal(size=(rows, width if rank else 100))
+    for _ in range(2):  # The first call loads the kernel and makes its workspace.
+        tracemalloc.start()
+        sharded.sample(part, "PresencePenalty(1) | TopK(40) | TopP(0.9)", generated=[1, 2])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return peak
+
+
+def test_a_rank_does_not_hold_a_whole_row_for_each_row_of_the_batch(ranks):
+    narrow, *others = ranks(peak_memory, 64, 50_000)
+    assert narrow < 8 * (8 * 50_000 * len(others))
 
 
 def measure(rank, logits, chain):

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from logitsieve.adapters.sharded.exchange import Ranks
-from logitsieve.adapters.sharded.rows import Layout, draw_row
-from logitsieve.backends.arrays import FLOAT32, FLOAT64, Array, read_logits, widen
+from logitsieve.adapters.sharded.rows import draw_row
+from logitsieve.adapters.sharded.tokens import Layout
+from logitsieve.backends.arrays import FLOAT32, FLOAT64, Array, read_logits
 from logitsieve.backends.batch import NOTHING, Batch, fresh_seed, of_row
 from logitsieve.backends.choice import check_name
 from logitsieve.results import checked, shaped, wants_flags
@@ -53,25 +54,30 @@ def sample(
         return (array, device), [form, array.shape[-1], fresh_seed()]
 
     (array, device), said = _agreed(ranks, read_part, 3, "leading shape and type of logits")
-    layout = Layout(np.cumsum([0, *said[:, 1].tolist()]).tolist(), ranks.own)
+    layout = Layout(said[:, 1].astype(np.intp), ranks.own)
     seed = int(said[0, 2]) if seed is None else seed
 
-    def read_rest() -> tuple[tuple[Batch, bool], list[int]]:
+    def read_rest() -> tuple[tuple[Batch, Array | None, bool], list[int]]:
         check_name(backend)
-        flag, other, is_sliced = wants_flags(on_invalid), None, False
-        if negative is not None:
-            other, _ = read_logits(negative, "negative")
-            is_sliced = other.shape[-1] == array.shape[-1]
-        other = _in_place(other, layout) if other is not None and is_sliced else negative
-        batch = prepare(
-            _in_place(array, layout), chain, prompt, generated, state, mask, other, flag
+        flag, other = wants_flags(on_invalid), _own_negative(negative, layout)
+        kind = (
+            FLOAT64 if any(a is not None and a.itemsize == 8 for a in (array, other)) else FLOAT32
         )
+        whole, against = (_stand_in(one, layout, kind) for one in (array, other))
+        batch = prepare(whole, chain, prompt, generated, state, mask, against, flag)
         batch.set_stream(seed, step, lane)
         batch.device = device
-        return (batch, flag), [_fingerprint(batch, flag)]
+        return (batch, other, flag), [_fingerprint(batch, other, flag)]
 
-    (batch, flag), _ = _agreed(ranks, read_rest, 1, "chain, seed, step, history, state and mask")
-    talks = [draw_row(batch.row(row), layout, backend) for row in range(batch.size)]
+    (batch, other, flag), _ = _agreed(
+        ranks, read_rest, 1, "chain, seed, step, history, state and mask"
+    )
+    parts = _rows(array, batch.size)
+    negatives = [None] * batch.size if other is None else _rows(other, batch.size)
+    talks = [
+        draw_row(batch.row(row), parts[row], negatives[row], layout, backend)
+        for row in range(batch.size)
+    ]
     return shaped(batch, checked(batch, np.array(ranks.run(talks), np.int64), flag))
 
 
@@ -92,12 +98,30 @@ def _agreed(
     return result, said[:, 1:]
 
 
-def _in_place(array: Array, layout: Layout) -> Array:
-    """Whole rows with other ranks' tokens masked. Ids, and so noises, are then the true ones."""
-    kind = FLOAT64 if array.itemsize == 8 else FLOAT32
-    whole = np.full((*array.shape[:-1], layout.starts[-1]), -math.inf, kind)
-    whole[..., layout.own_slice] = widen(array, kind)
-    return whole
+def _own_negative(negative: Any, layout: Layout) -> Array | None:
+    if negative is None:
+        return None
+    table, _ = read_logits(negative, "negative")
+    if table.shape[-1] not in (len(layout.ids), layout.vocabulary):
+        raise ValueError(
+            f"negative has {table.shape[-1]} tokens in a row, but this rank's slice has "
+            f"{len(layout.ids)} and the vocabulary {layout.vocabulary}"
+        )
+    return table if table.shape[-1] == len(layout.ids) else table[..., layout.span]
+
+
+def _stand_in(table: Array | None, layout: Layout, kind: np.dtype[Any]) -> Array | None:
+    """Whole rows in shape and type alone, to check the other arguments against."""
+    if table is None:
+        return None
+    return np.broadcast_to(
+        np.empty(layout.vocabulary, kind), (*table.shape[:-1], layout.vocabulary)
+    )
+
+
+def _rows(table: Array, count: int) -> Array:
+    rows = table.reshape(math.prod(table.shape[:-1]), table.shape[-1])
+    return np.broadcast_to(rows, (count, table.shape[-1]))
 
 
 def _digest(*values: Any) -> int:
@@ -108,7 +132,7 @@ def _digest(*values: Any) -> int:
     return digest
 
 
-def _fingerprint(batch: Batch, flag: bool) -> int:
+def _fingerprint(batch: Batch, negative: Array | None, flag: bool) -> int:
     # The text of a user's stage can hold an address, which is another in each process.
     texts = {
         plan: _digest(*(s if is_builtin(s) else type(s).__name__ for s in plan.chain))
@@ -121,6 +145,6 @@ def _fingerprint(batch: Batch, flag: bool) -> int:
         )
         for row in range(batch.size)
     ]
-    negative = None if batch.negative is None else batch.negative.dtype
+    kind = None if negative is None else negative.dtype
     counters = (batch.seed, batch.step, batch.lane)
-    return _digest(rows, *counters, batch.state, batch.mask, batch.spoiled, negative, flag)
+    return _digest(rows, *counters, batch.state, batch.mask, batch.spoiled, kind, flag)

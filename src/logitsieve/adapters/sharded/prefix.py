@@ -1,12 +1,13 @@
 """Top-k and top-p over ranks. Among equal logits a lower rank comes first, as its ids do."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitsieve.adapters.sharded.exchange import Talk
+from logitsieve.adapters.sharded.tokens import Layout, Tokens
 from logitsieve.backends.arrays import Array
 from logitsieve.chain import Floats, Ids
 from logitsieve.stages.op import Op
@@ -16,10 +17,10 @@ _SAMPLES, _WHOLE_TOP_K = 16, 64
 
 
 class Cut(NamedTuple):
-    """A top-k or top-p, and this rank's logits as they reached it."""
+    """A top-k or top-p, and this rank's tokens as they reached it."""
 
     op: Op
-    values: Floats
+    tokens: Tokens
     top: float
     temperature: float
 
@@ -27,21 +28,21 @@ class Cut(NamedTuple):
     def counts(self) -> bool:
         return self.op.rule == "top_k"
 
-    def weights(self, values: Floats) -> Floats:
+    def weights(self, values: Array) -> Array:
+        """Exponentials are float32, as in the fast backends. Add them up in float64."""
         if self.counts:
-            return np.ones_like(values)
+            return np.ones(values.shape, np.float32)
         with np.errstate(over="ignore", under="ignore"):
-            return np.exp((values - self.top) / self.temperature)
+            gaps = np.subtract(values, self.top, dtype=float)
+            gaps /= self.temperature
+            weights: Array = np.exp(gaps, dtype=np.float32)
+        return weights
 
-    def weigh(self, tokens: list[tuple[float, int]], first_id: int) -> list[float]:
+    def weigh(self, ladder: list[tuple[float, int]]) -> list[float]:
         """This rank's weight that ranks before each (value, id), and then all of its weight."""
-        places = np.flatnonzero(self.values >= tokens[0][0])
-        values, sums = self.values[places], []
-        weights = self.weights(values)
-        for value, token in tokens:
-            ties = (values == value) & (places + first_id < token) & (not self.op.keep_ties)
-            sums.append(float(weights[(values > value) | ties].sum()))
-        return [*sums, 0.0 if self.counts else float(self.weights(self.values).sum())]
+        near = self.tokens.from_level(ladder[0][0])
+        ahead = [near.before(value, 0 if self.op.keep_ties else token) for value, token in ladder]
+        return [float(self.weights(one.values).sum(dtype=float)) for one in (*ahead, self.tokens)]
 
     def admits(self, sums: Floats) -> NDArray[np.bool_]:
         """Whether the cut keeps each token, given what `weigh` gave, summed over the ranks."""
@@ -56,14 +57,16 @@ class Cut(NamedTuple):
         return has_room
 
 
-def find_prefix(cut: Cut, widths: Ids, own: int, exact_type: np.dtype[Any]) -> Talk[Array]:
-    """Which of this rank's tokens the cut keeps.
+def find_prefix(cut: Cut, layout: Layout) -> Talk[Tokens]:
+    """The tokens of this rank that the cut keeps.
 
     Each rank's ranking has a window that is still in doubt. In a round every rank shows a few
     tokens of its window. They bound the weight ahead of each other, which narrows all windows.
     """
-    ranked = np.sort(cut.values)[::-1]
-    running = np.append(0, np.cumsum(cut.weights(ranked)))
+    tokens, widths, own = cut.tokens, layout.widths, layout.own
+    # The -inf at the end stands for all the tokens that this rank has lost.
+    ranked = np.pad(np.sort(tokens.values)[::-1], (0, 1), constant_values=-math.inf)
+    running = np.append(0, np.cumsum(cut.weights(ranked), dtype=float))
     lows, highs = np.zeros_like(widths), np.minimum(widths, cut.op.k) if cut.counts else widths
     count = max(cut.op.k, 2) if cut.counts and cut.op.k <= _WHOLE_TOP_K else _SAMPLES
     # The weight is at the front, so the first round looks hardest there.
@@ -72,13 +75,12 @@ def find_prefix(cut: Cut, widths: Ids, own: int, exact_type: np.dtype[Any]) -> T
     while (doubt := (highs - lows).sum()) > 0:
         places = _spread(lows, highs, spacing)
         shown = np.minimum(places[own], len(ranked) - 1)
-        mine = ranked[shown] if len(ranked) else np.zeros(count)
         if cut.counts:
-            values, before = (yield mine.astype(exact_type)).astype(float), places.astype(float)
-        else:
-            values, before = (yield np.stack([mine, running[shown]])).transpose(1, 0, 2)
+            values, before, through = (yield ranked[shown]), places + 0.0, places + 1.0
+        else:  # Weights are sent, since another processor could round an exponential otherwise.
+            said = yield np.stack([ranked[shown], running[shown], running[shown + 1]])
+            values, before, through = said.transpose(1, 0, 2)
         live = places < highs[:, None]
-        through = before + cut.weights(np.where(live, values, -math.inf))
         ranks = np.nonzero(live)[0]
         order = np.argsort(-values[live], kind="stable")
         position = np.empty_like(order)
@@ -105,11 +107,10 @@ def find_prefix(cut: Cut, widths: Ids, own: int, exact_type: np.dtype[Any]) -> T
         spacing = np.linspace(0, 1, count)
 
     if cut.op.keep_ties:
-        return cut.values >= last
-    edge = ranked[lows[own] - 1] if lows[own] else math.inf
-    kept: Array = cut.values > edge
-    kept[np.flatnonzero(cut.values == edge)[: lows[own] - kept.sum()]] = True
-    return kept
+        return tokens.from_level(last)
+    near = tokens.best(lows[own]) if lows[own] else tokens.from_level(math.inf)
+    is_edge = near.values == near.values.min(initial=math.inf)
+    return near.where(~is_edge | (np.cumsum(is_edge) <= lows[own] - np.count_nonzero(~is_edge)))
 
 
 def _spread(lows: Ids, highs: Ids, spacing: Floats) -> Ids:

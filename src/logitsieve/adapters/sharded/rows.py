@@ -1,36 +1,26 @@
 """One row's draw, as a talk between the ranks."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from logitsieve import stream
 from logitsieve.adapters.sharded.exchange import Talk
+from logitsieve.adapters.sharded.gathering import draw_gathered
 from logitsieve.adapters.sharded.prefix import Cut, find_prefix
-from logitsieve.backends.arrays import FLOAT64, Array
+from logitsieve.adapters.sharded.tokens import Layout, Tokens
+from logitsieve.backends.arrays import Array, widen
 from logitsieve.backends.batch import Batch, of_row
 from logitsieve.backends.choice import pick
 from logitsieve.backends.outcome import Fault, fault_token
 from logitsieve.backends.program import Instruction, Plan, plan_for
-from logitsieve.chain import Chain, Context, Floats
+from logitsieve.chain import Context, Floats
 from logitsieve.stages.op import Kind, Op
-from logitsieve.stages.rank import TopK
 from logitsieve.stages.rowmath import affine
 from logitsieve.stages.scale import Temperature
 
 _CONTENDERS = 4
 """How many tokens a rank puts forward at once, when the best may turn out to be cut."""
-
-
-class Layout(NamedTuple):
-    starts: list[int]
-    """Each rank's first id, and then the size of the vocabulary."""
-    own: int
-
-    @property
-    def own_slice(self) -> slice:
-        return slice(*self.starts[self.own : self.own + 2])
 
 
 def _is_edit(op: Op) -> bool:
@@ -53,52 +43,25 @@ def _needs_gathering(plan: Plan) -> bool:
     return plan.custom is not None or not is_known or digits > 100
 
 
-def draw_row(row: Batch, layout: Layout, backend: str) -> Talk[int]:
-    """The token, or a fault. `row` has only this rank's logits, in their true places."""
+def draw_row(
+    row: Batch, part: Array, negative: Array | None, layout: Layout, backend: str
+) -> Talk[int]:
+    """The token, or a fault. Of `row.logits` only the type counts: the values are in `part`."""
     if row.vocabulary == 0:
         return fault_token(Fault.ALL_MASKED)
-    if not _needs_gathering(row.plans[0]):
-        return (yield from _Slice(row, layout, backend).draw())
-    row.logits = yield from _gathered(row.logits, layout)
-    if row.negative is not None and row.plans[0].needs_negative:
-        row.negative = yield from _gathered(row.negative, layout)
-    if row.plans[0].custom is None:
-        return int(pick(backend, row)[0])
-    return (yield from _agreed_pick(row, backend))
-
-
-def _agreed_pick(row: Batch, backend: str) -> Talk[int]:
-    """A user's stage may fail on one rank alone, or give another token there."""
-    try:
-        token = int(pick(backend, row)[0])
-    except Exception:
-        yield np.array([False, 0])
-        raise
-    has_worked, tokens = (yield np.array([True, token])).T
-    if not has_worked.all():
-        raise RuntimeError(f"a stage failed on rank {has_worked.argmin()}: see its error")
-    return int(tokens[0])
-
-
-def _gathered(table: Array, layout: Layout) -> Talk[Array]:
-    widths, own = np.diff(layout.starts), table[0, layout.own_slice]
-    parts = yield np.pad(own, (0, widths.max() - len(own)))
-    return np.concatenate([part[:width] for part, width in zip(parts, widths, strict=True)])[None]
+    if _needs_gathering(row.plans[0]):
+        return (yield from draw_gathered(row, part, negative, layout, backend))
+    return (yield from _Slice(row, part, layout, backend).draw())
 
 
 class _Slice:
-    """A logit is `values / temperature`. Every rank takes the same branches."""
+    """A logit is a token's value over the temperature. Every rank takes the same branches."""
 
-    def __init__(self, row: Batch, layout: Layout, backend: str) -> None:
+    def __init__(self, row: Batch, part: Array, layout: Layout, backend: str) -> None:
         self._row, self._layout, self._backend = row, layout, backend
-        self._whole: Floats = row.logits[0].astype(FLOAT64)
-        self._temperature, self._exact_type = 1.0, row.logits.dtype
-        self._top, self._best = math.nan, -1
+        self._tokens = Tokens(layout.ids, widen(part, row.logits.dtype))
+        self._temperature, self._top, self._best = 1.0, math.nan, -1
         self._tests: list[Cut] = []
-
-    @property
-    def _values(self) -> Floats:
-        return self._whole[self._layout.own_slice]
 
     def draw(self) -> Talk[int]:
         program, failure = self._row.plans[0].program, self._start()
@@ -106,8 +69,9 @@ class _Slice:
             if op.rule == "temperature":
                 self._temperature *= op.a
             elif _is_edit(op):
-                failure = failure or self._edit(program[place], self._temperature)
-                self._top, self._temperature, self._exact_type = math.nan, 1.0, FLOAT64
+                self._tokens = self._tokens._replace(values=widen(self._tokens.values))
+                failure = failure or self._edit(program[place])
+                self._top, self._temperature = math.nan, 1.0
             elif math.isnan(self._top) and (fault := (yield from self._find_top(failure))):
                 return fault
             elif _ends_greedily(program[place:]):
@@ -120,30 +84,36 @@ class _Slice:
 
     def _start(self) -> int:
         """Apply the mask. Give the fault that this slice would have as a whole row, or 0."""
-        values, mask = self._values, self._row.mask
-        if np.isnan(values).any():
+        top = self._tokens.values.max(initial=-math.inf)
+        if math.isnan(top):
             return fault_token(Fault.NAN)
-        if (top := values.max(initial=-math.inf)) in (math.inf, -math.inf):
+        if math.isinf(top):
             return fault_token(Fault.INFINITE if top > 0 else Fault.ALL_MASKED)
-        if mask is not None:
-            ids = np.arange(len(self._whole))[self._layout.own_slice]
-            values[(mask[0, ids // 32] >> (ids % 32)) & 1 == 0] = -math.inf
-        return 0 if values.max() > -math.inf else fault_token(Fault.MASK_LEFT_NONE)
+        if self._row.mask is None:
+            return 0
+        allowed = np.unpackbits(self._row.mask[0].view(np.uint8), bitorder="little").view(bool)
+        self._tokens = self._tokens.where(allowed[self._layout.span])
+        return fault_token(Fault.MASK_LEFT_NONE) if self._tokens.are_gone else 0
 
-    def _edit(self, instruction: Instruction, temperature: float) -> int:
-        if self._values.max() == -math.inf:  # A cut has left this rank nothing.
+    def _edit(self, instruction: Instruction) -> int:
+        tokens, stage = self._tokens, self._row.plans[0].chain[instruction.stage]
+        if tokens.are_gone:  # A cut has left this rank nothing.
             return fault_token(Fault.ALL_MASKED)
+        if self._temperature != 1:
+            tokens = tokens._replace(values=affine(tokens.values, over=self._temperature))
         context = Context(of_row(self._row.prompt, 0), of_row(self._row.generated, 0))
-        if temperature != 1:
-            self._values[:] = affine(self._values, over=temperature)
-        self._whole = self._row.plans[0].chain[instruction.stage].apply(self._whole, context)
-        is_left = self._values.max() > -math.inf
-        return 0 if is_left else fault_token(Fault.STAGE_LEFT_NONE, instruction.stage)
+        with self._layout.whole_row(tokens) as whole:
+            edited = stage.apply(whole, context)[self._layout.places(tokens)].copy()
+        self._tokens = tokens._replace(values=edited)
+        return fault_token(Fault.STAGE_LEFT_NONE, instruction.stage) if self._tokens.are_gone else 0
 
     def _find_top(self, failure: int) -> Talk[int]:
         """Learn the top logit, and give the whole row's fault or 0."""
-        best = 0 if failure else int(self._whole.argmax())
-        said = yield np.array([failure, -math.inf if failure else self._whole[best], best])
+        if failure:
+            said = yield np.array([failure, -math.inf, 0])
+        else:
+            best = self._tokens.values.argmax()
+            said = yield np.array([0, self._tokens.values[best], self._tokens.ids[best]], float)
         faults, tops, ids = said.T
         for fault in map(fault_token, (Fault.NAN, Fault.INFINITE)):
             if fault in faults:
@@ -152,47 +122,50 @@ class _Slice:
         return 0 if self._top > -math.inf else int(faults.min())  # That of the last to empty.
 
     def _cut(self, op: Op, later: tuple[Instruction, ...]) -> Talk[None]:
-        values = self._values
         if op.rule == "min_p":
-            with np.errstate(over="ignore"):
-                values[(values - self._top) / self._temperature < math.log(op.a)] = -math.inf
+            near = self._tokens.from_level(self._top + self._temperature * math.log(op.a))
+            gaps = (widen(near.values) - self._top) / self._temperature
+            self._tokens = near.where(gaps >= math.log(op.a))
             return
-        cut = Cut(op, values.copy(), self._top, self._temperature)
+        if op.rule == "top_k":  # The whole row's best are among each rank's best.
+            self._tokens = self._tokens.best(op.k)
+        cut = Cut(op, self._tokens, self._top, self._temperature)
         if any(_is_edit(one) or one.rule == "top_p" for one, *_ in later):
-            widths = np.diff(self._layout.starts)
-            kept = yield from find_prefix(cut, widths, self._layout.own, self._exact_type)
-            values[~kept] = -math.inf
+            self._tokens = yield from find_prefix(cut, self._layout)
         else:  # Nothing later depends on where it ends, so only the winner is held against it.
             self._tests.append(cut)
 
     def _race(self) -> Talk[int]:
         """A cut keeps a prefix of the ranking. If the winner is outside, so are all after it."""
-        count, first = _CONTENDERS if self._tests else 1, self._layout.own_slice.start
+        count = _CONTENDERS if self._tests else 1
         while True:
             said = yield self._contenders(count)
             ladder = self._ladder(said)
             if not self._tests:
                 return ladder[0][1]
-            ahead = yield np.array([cut.weigh(ladder, first) for cut in self._tests])
+            ahead = yield np.array([cut.weigh(ladder) for cut in self._tests])
             inside = np.all(
                 [cut.admits(sums) for cut, sums in zip(self._tests, ahead.sum(0), strict=True)], 0
             )
             if inside.any():
                 return ladder[int(inside.argmax())][1]
-            _keep_before(self._whole, *ladder[-1])
+            self._tokens = self._tokens.before(*ladder[-1])
 
     def _contenders(self, count: int) -> Floats:
         """(value, id) of the race's winner here, then of the winner among those before it, ..."""
-        found, left = np.full((count, 2), -math.inf), self._row.row(0)
-        limits = [TopK(cut.op.k, ties="keep") for cut in self._tests if cut.op.rule == "top_k"]
-        left.plan = plan_for(Chain([*limits, Temperature(self._temperature)]))
-        left.plans, left.mask, left.negative = [left.plan], None, None
-        left.logits = self._whole.astype(self._exact_type)[None]
-        for line in found:
-            if (token := int(pick(self._backend, left)[0])) < 0:
+        found, left, race = np.full((count, 2), -math.inf), self._tokens, self._row.row(0)
+        race.plan = plan_for(Temperature(self._temperature))
+        race.plans, race.mask, race.negative = [race.plan], None, None
+        for place in range(count):
+            if left.are_gone:
                 break
-            line[:] = self._whole[token], token
-            _keep_before(left.logits[0], *line)
+            with self._layout.whole_row(left) as whole:
+                race.logits = whole[None]
+                token = int(pick(self._backend, race)[0])
+                value = float(whole[token])
+            found[place] = value, token
+            if place + 1 < count:
+                left = left.before(value, token)
         return found
 
     def _ladder(self, said: Floats) -> list[tuple[float, int]]:
@@ -210,8 +183,3 @@ class _Slice:
             ladder.append((float(values[best]), int(ids[best])))
             live &= (values > values[best]) | ((values == values[best]) & (ids < ids[best]))
         return ladder
-
-
-def _keep_before(values: Array, value: float, token: float) -> None:
-    earlier, later = values[: int(token)], values[int(token) :]
-    earlier[earlier < value] = later[later <= value] = -math.inf
