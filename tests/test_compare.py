@@ -60,11 +60,24 @@ def test_json_has_plain_numbers_and_intervals(compare):
 
 def test_the_table_and_the_report(compare, tmp_path):
     result = compare("--report", tmp_path / "r.html", chains=["Ban(['<script>'])", ""])
-    assert all(words in result.stdout for words in ("Perplexity", "Human text", "(empty chain)"))
+    assert all(words in result.stdout for words in ("Perplexity", "Human text", "Plain sampling"))
     page = (tmp_path / "r.html").read_text()
     assert page.count("<figure>") == 6
     assert "&lt;b&gt;sea" in page
     assert not any(words in page for words in ("<script", "<b>", "src=", "href="))
+
+
+def test_a_long_chain_does_not_widen_the_table(compare):
+    chain = "Ban([0]) | RepetitionPenalty(1.1) | Temperature(0.7) | TopP(0.9)"
+    lines = compare(chains=[chain]).stdout.splitlines()
+    assert chain in lines
+    assert len(lines[0]) == len(compare(chains=["Ban([0])"]).stdout.splitlines()[0])
+
+
+def test_a_chain_that_writes_nothing_is_given_no_scores(compare, tmp_path):
+    result = compare("--report", tmp_path / "r.html", chains=["Allow([0])"])
+    assert result.stdout.count("(no text)") == len(MEASURES)
+    assert (tmp_path / "r.html").read_text().count("<circle") == len(MEASURES) + 2
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
@@ -85,7 +98,10 @@ def test_an_interrupted_run_keeps_what_it_finished(sent, compare, monkeypatch, t
     assert (result.exit_code, found["complete"]) == (130, False)
     assert found["chains"][0] == whole["chains"][0]
     assert [one["prompts"] for one in found["chains"]] == [4, 2]
-    assert "[2 of 4 prompts]" in (tmp_path / "r.html").read_text()
+    assert found["not_begun"] == [""]
+    page = (tmp_path / "r.html").read_text()
+    assert "[2 of 4 prompts]" in page
+    assert "Not begun: Plain sampling" in page
 
 
 def test_a_file_from_windows_gives_the_same(compare):
@@ -103,7 +119,8 @@ def test_a_file_from_windows_gives_the_same(compare):
         ([], {"chains": ["", "Ban([9999])"]}, "9999"),
         ([], {"chains": ["Guidance(2)"]}, "negative prompts"),
         ([], {"text": TEXT.encode("utf-16")}, "UTF-8"),
-        ([], {"text": b""}, "room for 0 passages"),
+        ([], {"text": b" \r\n"}, "is empty"),
+        ([], {"text": b"Short."}, "room for 0 passages"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(arguments, given, words, compare):
@@ -130,6 +147,12 @@ def test_the_addresses_are_clean():
     assert len(addresses) > 50
     marks = ("[applause", "(applause", "[laughter", "\nthe president. ", "audience member")
     assert [mark for mark in marks for text in addresses if mark in f"\n{text}".lower()] == []
+
+
+def test_prompts_begin_with_a_sentence_in_a_file_with_wrapped_lines(tokenizer):
+    wrapped = " ".join(f"The lamp turns\n{n} times over\nthe sea." for n in range(30))
+    passages = corpus.choose_passages([wrapped], tokenizer, 6, 12, 1)
+    assert {tokenizer.decode(prompt).split()[0] for prompt, _ in passages} == {"The"}
 
 
 def test_more_prompts_begin_with_the_same_ones(tokenizer):

@@ -20,7 +20,7 @@ _LONGEST_SENTENCE = 64
 _ASIDE = re.compile(r"[ \t]*\[[^\[\]\n]*\]|[ \t]*\((?:applause|laughter)\.?\)", re.IGNORECASE)
 _PRESIDENT = re.compile(r"^The President\. ")
 _INTERJECTION = re.compile(r"(?:^Rep(?:\.|resentative)(?: [A-Z][\w.'-]*)+|Audience members?)\..*")
-_SENTENCE_END = re.compile(r"""(?:[.!?。]["'”’)]*|\n)\s*$""")
+_SENTENCE_END = re.compile(r"""[.!?。]["'”’)]*\s*$""")
 
 
 class Passage(NamedTuple):
@@ -58,7 +58,18 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not UTF-8 text")
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.strip().split("\n")))
+
+
+def _starts_sentence(ids: list[int], at: int, tokenizer: Any) -> bool:
+    """A lone line break is not enough, since a file may wrap its lines anywhere."""
+    last = tokenizer.decode(ids[at - 1 : at])
+    if not last.endswith("\n"):
+        return bool(_SENTENCE_END.search(last))
+    before, after = tokenizer.decode(ids[at - 3 : at]), tokenizer.decode(ids[at : at + 1])
+    return bool(_SENTENCE_END.search(before)) or "\n\n" in before[-2:] + after[:1]
 
 
 def choose_passages(
@@ -73,9 +84,7 @@ def choose_passages(
                 Passage(ids[start : start + PROMPT_TOKENS], ids[start + PROMPT_TOKENS : end])
             )
             starts = range(end, min(end + _LONGEST_SENTENCE, len(ids)))
-            start = next(
-                (n for n in starts if _SENTENCE_END.search(tokenizer.decode(ids[n - 1 : n]))), end
-            )
+            start = next((n for n in starts if _starts_sentence(ids, n, tokenizer)), end)
     if len(found) < count:
         raise ValueError(
             f"the text has room for {len(found):,} passages of {PROMPT_TOKENS} + {length:,} "

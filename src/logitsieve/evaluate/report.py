@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from logitsieve.evaluate.study import Study
-from logitsieve.evaluate.tables import COLUMNS, Column, named_results
+from logitsieve.evaluate.tables import COLUMNS, Column, named_results, not_begun
 from logitsieve.extras import require
 
 jinja2 = require("jinja2", "eval")
@@ -24,6 +24,7 @@ class Mark(NamedTuple):
 
 
 def _marks(column: Column, named: list[tuple[str, dict[str, Any]]]) -> list[Mark]:
+    named = [(name, one) for name, one in named if column.applies_to(one)]
     scale = math.log if column.key == "perplexity" else float
     points = [[*map(scale, [one[column.key], *one["intervals"][column.key]])] for _, one in named]
     least, most = min(map(min, points)), max(map(max, points))
@@ -38,9 +39,9 @@ def as_html(study: Study, results: dict[str, Any]) -> str:
     writers = [writer for writer in study.writers if writer.texts]
     samples = [
         (
-            decode(passage.prompt),
+            decode(passage.prompt).replace("\n", "↵"),
             [
-                (name, decode(writer.texts[index].tokens))
+                (name, decode(writer.texts[index].tokens).replace("\n", "↵\n"))
                 for (name, _), writer in zip(named, writers, strict=True)
                 if index < len(writer.texts)
             ],
@@ -51,6 +52,7 @@ def as_html(study: Study, results: dict[str, Any]) -> str:
     page: str = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         results=results,
         named=named,
+        not_begun=not_begun(results),
         columns=COLUMNS,
         plots=[(column, _marks(column, named)) for column in COLUMNS],
         samples=samples,

@@ -91,5 +91,6 @@ class Study:
             "max_tokens": len(self.passages[0].continuation),
             "complete": all(len(writer.texts) == len(self.passages) for writer in self.writers),
             "chains": [writer.summary() for writer in chains if writer.texts],
+            "not_begun": [writer.name for writer in chains if not writer.texts],
             "human": human.summary(),
         }
