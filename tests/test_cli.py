@@ -109,6 +109,7 @@ def test_generate_stops_at_the_end_of_the_context(generate):
     ("arguments", "words"),
     [
         (["--model", "no-such/model"], "cannot load the model 'no-such/model'"),
+        (["--model", "./no-such-model"], "there is no such folder"),
         (["--chain", "TopQ(1)"], "did you mean"),
         (["--chain", "Guidance(2)"], "--negative-prompt"),
         (["--negative-prompt", "x"], "needs Guidance"),

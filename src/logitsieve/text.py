@@ -51,19 +51,19 @@ class TokenTexts:
 
     def text_of(self, token: int) -> str:
         """A token's text in mid-sentence. Alone, SentencePiece would drop its leading space."""
-        if token >= self._size:  # Models pad their vocabularies.
+        if token >= self.size:  # Models pad their vocabularies.
             return ""
         ids, start = self._anchor
         text: str = self.tokenizer.decode([*ids, token])
         return text[len(start) :] if text.startswith(start) else self.tokenizer.decode([token])
 
     @functools.cached_property
-    def _size(self) -> int:
+    def size(self) -> int:
         return len(self.tokenizer)
 
     @functools.cached_property
     def _texts(self) -> Sequence[str]:
-        return [self.text_of(token) for token in range(self._size)]
+        return [self.text_of(token) for token in range(self.size)]
 
     def spellings(self, word: str) -> list[Phrase]:
         forms = [word] if word[0].isspace() else [word, f" {word}"]

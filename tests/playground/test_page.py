@@ -100,6 +100,44 @@ def test_a_bad_chain_shows_its_error_in_place(visit):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_a_fault_of_the_prompt_shows_by_the_text_and_not_by_the_chain(visit):
+    page = visit()
+    page.get_by_label("Prompt", exact=True).fill("x " * 99)
+    expect(page.locator(".text .error")).to_contain_text("too long")
+    expect(page.locator(".editor .error")).to_be_hidden()
+    page.get_by_label("Prompt", exact=True).fill("x")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_rewriting_with_a_chain_that_cannot_draw_keeps_the_text(visit):
+    page = visit()
+    before = step(page, 2)
+    page.locator(".source").fill("Allow([1]) | Ban([1])")
+    expect(page.locator(".editor .error")).to_contain_text("Ban")
+    expect(page.locator(".editor .error")).not_to_contain_text("row 0")
+    with page.expect_response("**/api/step"):
+        button(page, "Rewrite").click()
+    page.locator(".source").fill("Ban([0]) | TopK(2)")
+    expect(page.locator(".bars .kept")).to_have_count(2)
+    expect(page.locator(".token")).to_have_text(before)
+
+
+def test_going_back_undoes_an_edit_of_the_prompt(visit):
+    page = visit(prompt="The lamp")
+    before = step(page, 2)
+    page.get_by_label("Prompt", exact=True).fill("The sea")
+    expect(page.locator(".token")).to_have_count(0)
+    page.go_back()
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("The lamp")
+    expect(page.locator(".token")).to_have_text(before)
+
+
+def test_the_focus_outlives_the_last_stage(visit):
+    page = visit(chain="TopK(5)")
+    button(page, "Remove TopK").press("Enter")
+    expect(button(page, "Add")).to_be_focused()
+
+
 def test_writing_gives_the_stepped_tokens_and_stops_at_the_limit(visit):
     page = visit()
     stepped = step(page, 4)
@@ -172,6 +210,26 @@ def test_two_chains_mark_their_first_difference(visit):
     expect(page.locator(".differs[data-place='2']")).to_have_count(2)
 
 
+@pytest.mark.parametrize("width", [760, 1000, 1280])
+def test_two_lanes_have_level_charts_on_one_scale(width, visit):
+    page = visit(chain="Greedy()", chain2="Ban([0]) | TopK(4) | Temperature(9)")
+    page.set_viewport_size({"width": width, "height": 800})
+    expect(page.locator(".bars .kept")).to_have_count(5)
+    left, right = (chart.bounding_box() for chart in page.locator(".charts").all())
+    assert left["y"] == right["y"]
+    bars = page.locator(".bars .kept .bar:not(.before)").all()
+    whole, *quarters = (bar.bounding_box()["width"] for bar in bars)
+    assert sum(quarters) == pytest.approx(whole, abs=1)
+
+
+def test_going_back_brings_back_the_second_chain(visit):
+    page = visit(chain2="TopK(2)")
+    page.get_by_label("Compare two chains").uncheck()
+    expect(page.locator(".lane")).to_have_count(1)
+    page.go_back()
+    expect(page.locator(".source").nth(1)).to_have_value("TopK(2)")
+
+
 def test_the_address_holds_the_state_and_tabs_keep_apart(visit):
     first = visit(prompt="Sea & #sky", seed="11", chain="Ban([0]) | Mirostat(4)", chat="1")
     step(first, 3)
@@ -223,7 +281,19 @@ def test_the_page_works_while_the_model_loads(visit, serve, model_folder):
 def test_a_model_that_fails_says_why(visit, serve):
     address, loader = serve("missing.gguf")
     loader.run()
-    expect(visit(address).locator("#status")).to_have_text("there is no file 'missing.gguf'")
+    page = visit(address)
+    expect(page.locator("#status")).to_have_text("there is no file 'missing.gguf'")
+    expect(page.locator(".hint")).to_have_text("There is no model to chart.")
+
+
+def test_the_chat_template_is_offered_only_by_a_model_that_has_one(visit, serve, model_folder):
+    address, loader = serve(model_folder)
+    loader.run()
+    expect(visit().get_by_label("Chat template")).to_be_visible()
+    loader.writer.model.has_chat_template = False
+    page = visit(address)
+    expect(page.locator(".bars .kept")).to_have_count(5)
+    expect(page.get_by_label("Chat template")).to_be_hidden()
 
 
 def test_dark_and_narrow(visit):

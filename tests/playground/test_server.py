@@ -93,6 +93,10 @@ def test_a_chain_that_names_text_is_audited_as_written(ask):
     assert "Ban(['sea'])" in found["audit"]["text"]
 
 
+def test_a_paste_read_as_one_engines_names_the_engine_that_it_looks_like(ask):
+    assert ask("read", text="PARAMETER top_k 3", engine="llama.cpp")["usual_engine"] == "ollama"
+
+
 def test_a_paste_opens_no_file(ask, tmp_path):
     (tmp_path / "Modelfile").write_text("PARAMETER top_k 3")
     assert set(ask("read", text=str(tmp_path / "Modelfile"))) == {"error"}
@@ -121,6 +125,12 @@ def test_a_character_split_over_tokens_comes_whole(ask, tokenizer):
     ids = tokenizer.encode("é灯")
     texts = [ask("step", tokens=ids[:n], token=ids[n])["text"] for n in range(len(ids))]
     assert texts == ["", "é", "", "", "灯"]
+
+
+def test_a_bar_is_labelled_with_what_its_token_adds_to_the_text(ask, tokenizer):
+    *start, last = tokenizer.encode("灯")
+    bars = ask("explain", tokens=start, chain=f"Allow([{last}])")["tokens"]
+    assert {bar["id"]: bar["text"] for bar in bars}[last] == "灯"
 
 
 @pytest.mark.parametrize("cls", STAGES.values(), ids=STAGES)

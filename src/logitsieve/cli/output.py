@@ -48,7 +48,10 @@ def ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(PIPE_CLOSED) from None
         except (ValueError, OSError, MissingExtraError) as error:
-            say(f"error: {error}")
+            if isinstance(error, OSError) and error.filename:
+                say(f"error: {error.filename}: {error.strerror}")
+            else:
+                say(f"error: {error}")
             raise typer.Exit(1) from None
 
     return run

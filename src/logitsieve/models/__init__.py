@@ -15,6 +15,8 @@ def load_model(name: str, device: str | None, most_tokens: int) -> Model:
 
             return GgufModel(name, device, most_tokens)
         raise ValueError(f"there is no file {name!r}")
+    if name.startswith(("/", ".", "~")) and not Path(name).exists():  # No hub's name does.
+        raise ValueError(f"cannot load the model {name!r}: there is no such folder")
     from logitsieve.models.transformers import TransformersModel
 
     return TransformersModel(name, device)

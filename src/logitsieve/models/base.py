@@ -10,6 +10,7 @@ class Model(ABC):
     tokenizer: Any
     context_size: int
     start_token: int | None
+    has_chat_template: bool
 
     @abstractmethod
     def tokens_of(self, prompt: str, chat_template: bool) -> list[int]: ...

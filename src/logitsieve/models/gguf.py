@@ -20,6 +20,7 @@ class GgufModel(Model):
             self._words = self._load(vocab_only=True)
         self.tokenizer, metadata = Tokenizer(self._words), self._words.metadata
         self.start_token = self._words.token_bos() if self._words.token_bos() >= 0 else None
+        self.has_chat_template = bool(metadata.get("tokenizer.chat_template"))
         length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
         if length is None:
             raise ValueError(f"{path!r} is not a language model: it has no context length")
@@ -32,9 +33,9 @@ class GgufModel(Model):
             raise ValueError(f"llama.cpp cannot load the model {self._path!r}") from error
 
     def tokens_of(self, prompt: str, chat_template: bool) -> list[int]:
-        template = self._words.metadata.get("tokenizer.chat_template")
-        if not (chat_template and template):
+        if not (chat_template and self.has_chat_template):
             return list(self.tokenizer.encode(prompt))
+        template = self._words.metadata["tokenizer.chat_template"]
         start, end = (
             self.tokenizer.decode([token] if token >= 0 else [])
             for token in (self._words.token_bos(), self._words.token_eos())

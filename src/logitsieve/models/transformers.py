@@ -22,13 +22,12 @@ class TransformersModel(Model):
             load = transformers.AutoModelForCausalLM.from_pretrained
             self._network = load(name, dtype=dtype, **local).to(self.device)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **local)
-        except (
-            Exception
-        ) as error:  # The hub, the configs and the weights each have their own kinds.
+        except Exception as error:  # The hub, the configs and the weights each have their kinds.
             reason = str(error).strip().partition("\n")[0]
             raise ValueError(f"cannot load the model {name!r}: {reason}") from error
         config = self._network.config.get_text_config()
         self.start_token = self.tokenizer.bos_token_id
+        self.has_chat_template = bool(self.tokenizer.chat_template)
         self.context_size = getattr(config, "max_position_embeddings", None) or sys.maxsize
         ends = self._network.generation_config.eos_token_id
         self._end_tokens = {
@@ -50,7 +49,7 @@ class TransformersModel(Model):
         return self._torch.device(name)
 
     def tokens_of(self, prompt: str, chat_template: bool) -> list[int]:
-        if chat_template and self.tokenizer.chat_template:
+        if chat_template and self.has_chat_template:
             ids = self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=False
             )

@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from logitsieve.playground import controls, exchange
 from logitsieve.playground.guard import Guard
 from logitsieve.playground.loading import Loader, NotReadyError
-from logitsieve.playground.messages import Export, Paste, Place
+from logitsieve.playground.messages import Export, Paste, Place, TextError
 from logitsieve.settings.engines import PROFILES
 from logitsieve.stages.base import STAGES
 from logitsieve.terminal import inert
@@ -24,7 +24,7 @@ def make_app(launch: exchange.Launch, loader: Loader) -> FastAPI:
         app.add_exception_handler(kind, _as_message)
 
     @app.get("/api/status")
-    async def status() -> dict[str, str]:
+    async def status() -> dict[str, Any]:
         return loader.status()
 
     @app.get("/api/catalogue")
@@ -62,5 +62,6 @@ async def _as_message(_: Request, error: Exception) -> JSONResponse:
         first = error.errors()[0]
         name = next(part for part in reversed(first["loc"]) if isinstance(part, str))
         return JSONResponse({"error": f"{name}: {first['msg']}"}, 422)
-    status = 503 if isinstance(error, NotReadyError) else 400
-    return JSONResponse({"error": inert(str(error))}, status)
+    status = {NotReadyError: 503, TextError: 422}.get(type(error), 400)
+    message = str(error).removeprefix("row 0: ").removeprefix("row 0 ")  # The page has no rows.
+    return JSONResponse({"error": inert(message)}, status)

@@ -1,5 +1,6 @@
 """Chains coming in as pasted text, and going out as code, a command or settings."""
 
+import contextlib
 import dataclasses
 import shlex
 from collections.abc import Sequence
@@ -35,6 +36,7 @@ class Launch:
 
 def read_paste(paste: Paste, launch: Launch, texts: TokenTexts | None) -> dict[str, Any]:
     """The text is only ever read as text: no file or model that it names is opened."""
+    usual = None
     if looks_like_chain(paste.text) or not looks_like_settings(paste.text):
         chain = parse(paste.text, launch.stages)
         report = _audit_of(chain, texts)
@@ -42,9 +44,12 @@ def read_paste(paste: Paste, launch: Launch, texts: TokenTexts | None) -> dict[s
         source = read_source(paste.text, paste.engine)
         settings = build(source, paste.engine, None, texts and texts.tokenizer)
         chain, report = Chain(step.stage for step in provenance(settings).steps), audit(settings)
+        with contextlib.suppress(ValueError):  # They may fit several engines.
+            usual = read_source(paste.text, None).engine
     return {
         "chain": str(chain),
         "stages": list(map(values_of, chain)),
+        "usual_engine": usual,
         "audit": report
         and {"engine": report.engine, "verdict": report.verdict, "text": str(report)},
     }

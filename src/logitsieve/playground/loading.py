@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from logitsieve.models import load_model
 from logitsieve.playground.exchange import Launch
@@ -33,9 +34,10 @@ class Loader(threading.Thread):
             self._status = "ready", f"{self._writer.vocabulary:,} tokens"
             self._say(f"{self._launch.model} is ready")
 
-    def status(self) -> dict[str, str]:
+    def status(self) -> dict[str, Any]:
         state, message = self._status
-        return {"model": self._launch.model, "state": state, "message": message}
+        chats = self._writer is None or self._writer.model.has_chat_template
+        return {"model": self._launch.model, "state": state, "message": message, "chats": chats}
 
     @property
     def texts(self) -> TokenTexts | None:

@@ -10,6 +10,10 @@ Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 Token = Annotated[int, Field(ge=0)]
 
 
+class TextError(ValueError):
+    """A fault of the prompt or the text. The page shows any other `ValueError` by the chain."""
+
+
 class Paste(BaseModel):
     text: Text
     engine: Text | None = None

@@ -15,7 +15,7 @@ from logitsieve.chain import Chain, Stage
 from logitsieve.explaining import Explanation
 from logitsieve.models import Model
 from logitsieve.playground.charts import charts_of
-from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place
+from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place, TextError
 from logitsieve.playground.rows import Ids, Rows
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import logprobs, sample
@@ -42,7 +42,7 @@ class Writer:
         sampler, given = self._sampler(place, chain), self._logits(place, chain, place.tokens)
         report = sampler.explain(**given)
         assert isinstance(report, Explanation)
-        return charts_of(report, self.texts.text_of, place.token)
+        return charts_of(report, functools.partial(self._label, place), place.token)
 
     def step(self, place: Place) -> dict[str, Any]:
         """The next token: the one chosen, or else the chain's draw."""
@@ -50,11 +50,10 @@ class Writer:
         if token is None:
             chain = self._chain(place)
             token = self._sampler(place, chain)(**self._logits(place, chain, place.tokens))
-        prompt = self._prompt(place)
-        logprob = float(logprobs(self._rows.after(prompt, place.tokens), "")[token])
+        logprob = float(logprobs(self._rows.after(self._prompt(place), place.tokens), "")[token])
         return {
             "id": token,
-            "text": self._text_added((*prompt, *place.tokens)[-_CONTEXT:], token),
+            "text": self._label(place, token).rstrip(_UNFINISHED),
             "surprise": min(-logprob / math.log(2), 1e6),  # JSON has no infinity.
             "stop": "end" if self.model.is_end(token) else "limit" if room == 1 else None,
         }
@@ -62,19 +61,22 @@ class Writer:
     def _check(self, place: Place) -> int:
         """Give the number of tokens that there is still room for."""
         if (largest := max(0, place.token or 0, *place.tokens)) >= self.vocabulary:
-            raise ValueError(f"this model has no token {largest}: clear the text")
+            raise TextError(f"this model has no token {largest}: clear the text")
         most = min(MAX_TOKENS, self.model.context_size - len(self._prompt(place)))
         if len(place.tokens) >= most:
-            raise ValueError(f"the text after this prompt is limited to {most:,} tokens")
+            raise TextError(f"the text after this prompt is limited to {most:,} tokens")
         return most - len(place.tokens)
 
     def _prompt(self, place: Place) -> Ids:
         return self._encode(place.prompt, place.chat, "prompt")
 
     def _encode_prompt(self, text: str, chat: bool, name: str) -> Ids:
-        ids = self.model.encode(text, chat, name)
+        try:
+            ids = self.model.encode(text, chat, name)
+        except ValueError as error:
+            raise TextError(str(error)) from None
         if len(ids) > MAX_PROMPT_TOKENS:
-            raise ValueError(
+            raise TextError(
                 f"the {name} has {len(ids):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}"
             )
         return tuple(ids)
@@ -87,7 +89,7 @@ class Writer:
         if plan_for(chain).needs_negative:
             negative = self._encode(place.negative, place.chat, "negative prompt")
             if len(negative) + len(place.tokens) >= self.model.context_size:
-                raise ValueError("the negative prompt and the text fill this model's context")
+                raise TextError("the negative prompt and the text fill this model's context")
             given["negative"] = self._rows.after(negative, tokens)
         return given
 
@@ -107,8 +109,11 @@ class Writer:
             self._samplers[key] = sampler.copy()
         return sampler
 
-    def _text_added(self, before: Ids, token: int) -> str:
-        """A character that takes several tokens goes with the last of them."""
-        decode = self.model.tokenizer.decode
-        old, new = (decode(list(ids)).rstrip(_UNFINISHED) for ids in (before, (*before, token)))
+    def _label(self, place: Place, token: int) -> str:
+        """What the token adds to the text. A character of several tokens comes with the last."""
+        decode, size = self.model.tokenizer.decode, self.texts.size
+        if token >= size:
+            return ""
+        before = [n for n in [*self._prompt(place), *place.tokens][-_CONTEXT:] if n < size]
+        old, new = decode(before).rstrip(_UNFINISHED), decode([*before, token])
         return str(new[len(old) :]) if new.startswith(old) else self.texts.text_of(token)

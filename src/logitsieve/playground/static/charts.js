@@ -11,12 +11,22 @@ function percent(share) {
   return `${(share * 100).toFixed(share < 0.01 ? 2 : 1)}%`;
 }
 
+// Tokens that end inside a character would all look alike, so they show their ids.
 function spelled({ id, text }) {
-  return visible(text).replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→") || `#${id}`;
+  const shown = visible(text).replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
+  return shown.replace(/^$|\ufffd+$/, `#${id}`);
 }
 
 function bar(share, kind = "") {
-  return element("i", { class: `bar ${kind}`, style: { width: `${share * 100}%` } });
+  return element("i", { class: `bar ${kind}`, style: { "--share": share } });
+}
+
+// One scale for all the lanes, so that their bars can be compared.
+export function scaleBars(lanes) {
+  const shares = [...lanes.querySelectorAll(".bars .bar")].map((bar) => bar.style.getPropertyValue("--share"));
+  lanes.style.setProperty("--largest", Math.max(0, ...shares));
+  const lengths = [...lanes.querySelectorAll(".fate")].map((fate) => fate.textContent.length);
+  lanes.style.setProperty("--longest-fate", Math.max(6, ...lengths));
 }
 
 export function drawCharts(root, data, written, onChoose) {
@@ -28,7 +38,6 @@ export function drawCharts(root, data, written, onChoose) {
 
 function drawBars(list, { tokens, funnel, drawn }, written, onChoose) {
   const hadFocus = list.contains(document.activeElement);
-  const largest = Math.max(...tokens.flatMap((token) => [token.before, token.after]));
   list.replaceChildren(...tokens.map((token) => {
     const isKept = token.fate === KEPT;
     const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
@@ -41,7 +50,7 @@ function drawBars(list, { tokens, funnel, drawn }, written, onChoose) {
       tabindex: token.id === (written ?? drawn) ? 0 : -1, onclick: () => onChoose(token.id),
     },
     element("span", { class: "name" }, element("code", {}, spelled(token)), element("small", {}, tag)),
-    element("span", { class: "pair" }, bar(token.before / largest, "before"), bar(token.after / largest)),
+    element("span", { class: "pair" }, bar(token.before, "before"), bar(token.after)),
     element("span", { class: "number" }, percent(token.before)),
     element("span", { class: "fate" }, fate));
   }));

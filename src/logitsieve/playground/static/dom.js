@@ -31,6 +31,11 @@ export function options(pairs) {
   return pairs.map(([value, label]) => element("option", { value }, label));
 }
 
+export function showMessage(node, message) {
+  node.textContent = message ?? "";
+  node.hidden = !message;
+}
+
 // Controls and direction marks would be invisible, or would reorder their neighbours.
 export function visible(text) {
   return text.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, (character) =>

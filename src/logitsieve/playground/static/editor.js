@@ -1,6 +1,6 @@
 // One chain's editor: its stages, its text, its audit, and copying it.
 
-import { element, options } from "./dom.js";
+import { element, options, showMessage } from "./dom.js";
 import { afterPause, ask } from "./server.js";
 import { StageList } from "./stages.js";
 
@@ -9,7 +9,8 @@ export class Editor {
   constructor(root, page, onChange) {
     const find = (selector) => root.querySelector(selector);
     Object.assign(this, { page, onChange, chain: null, version: 0 });
-    for (const name of ["source", "engine", "audit", "error", "copied"]) this[name] = find(`.${name}`);
+    for (const name of ["source", "engine", "audit", "copied"]) this[name] = find(`.${name}`);
+    this.error = find(".editor .error");
     this.list = new StageList(find(".stages"), page.catalogue, () => this.stagesChanged());
     this.auditSoon = afterPause(400, () => this.read(false));
 
@@ -52,17 +53,13 @@ export class Editor {
     while (this.typed) await this.read(true);
   }
 
-  showError(message) {
-    this.error.textContent = message;
-    this.error.hidden = !message;
-  }
-
   stagesChanged() {
     this.version++;
     this.typed = false;
     this.source.value = this.chain = this.list.text();
     this.copied.hidden = true;
     this.add.disabled = false;
+    if (!this.list.stages.length) this.add.focus(); // The focus went with the last stage.
     this.auditSoon();
     this.onChange();
   }
@@ -74,22 +71,23 @@ export class Editor {
     const found = await ask("read", { text: this.source.value, engine: this.engine.value || null })
       .catch((error) => ({ error: error.message }));
     if (version !== this.version || (isTyped && !this.typed)) return;
-    this.showAudit(found.audit);
+    this.showAudit(found.audit, found.usual_engine);
     if (!isTyped) return;
     this.typed = false;
     this.chain = found.chain ?? null;
     this.copied.hidden = true;
     this.add.disabled = this.chain === null; // It would overwrite the text.
-    this.showError(found.error ?? "");
+    showMessage(this.error, found.error);
     if (found.stages) this.list.show(found.stages);
     this.onChange();
   }
 
-  showAudit(audit) {
+  showAudit(audit, usualEngine) {
     this.audit.hidden = !audit;
     if (!audit) return;
     const subject = audit.engine ? ` of ${audit.engine} settings` : "";
-    this.audit.querySelector("summary").textContent = `Audit${subject}: ${audit.verdict}`;
+    const doubt = usualEngine && usualEngine !== audit.engine ? `, though they look like ${usualEngine}'s` : "";
+    this.audit.querySelector("summary").textContent = `Audit${subject}${doubt}: ${audit.verdict}`;
     this.audit.querySelector("pre").textContent = audit.text;
     this.audit.open ||= Boolean(audit.engine);
     if (audit.engine && this.typed && document.activeElement === this.source) this.audit.scrollIntoView({ block: "nearest" });

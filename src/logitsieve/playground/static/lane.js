@@ -1,7 +1,7 @@
 // One chain with the text that it writes and the charts of a draw.
 
-import { drawCharts } from "./charts.js";
-import { element, fill, setChildren, visible } from "./dom.js";
+import { drawCharts, scaleBars } from "./charts.js";
+import { element, fill, setChildren, showMessage, visible } from "./dom.js";
 import { Editor } from "./editor.js";
 import { ask, latest } from "./server.js";
 
@@ -14,9 +14,11 @@ export class Lane {
     this.page = page;
     this.root = document.querySelector("#lane").content.firstElementChild.cloneNode(true);
     this.text = this.root.querySelector(".tokens");
+    this.error = this.root.querySelector(".text .error");
     this.charts = this.root.querySelector(".charts");
     this.tokens = [];
     this.spans = {};
+    this.lookedAt = null;
     this.refresh = latest(() => this.explain());
     this.catchUp = latest(() => this.describeTokens());
     this.editor = new Editor(this.root, page, () => page.chainChanged(this));
@@ -50,12 +52,18 @@ export class Lane {
     this.catchUp();
   }
 
-  async step() {
+  // The token that the chain draws at a place, or null with the reason in view.
+  async drawAt(at) {
     await this.editor.settled();
+    const token = this.editor.chain === null ? null : await this.ask("step", { ...this.place(at), token: null });
+    if (!token) this.root.querySelector(".error:not([hidden])")?.scrollIntoView({ block: "nearest" });
+    return token;
+  }
+
+  async step() {
     const { tokens } = this;
     const { length } = tokens;
-    if (this.hasEnded || this.editor.chain === null) return false;
-    const token = await this.ask("step", this.place(length));
+    const token = !this.hasEnded && await this.drawAt(length);
     if (!token || tokens !== this.tokens || length !== tokens.length) return false;
     tokens.push(token);
     return !token.stop;
@@ -75,9 +83,12 @@ export class Lane {
 
   async ask(route, place) {
     try {
-      return await ask(route, place);
+      const answer = await ask(route, place);
+      showMessage(this.error, "");
+      return answer;
     } catch (error) {
-      if (this.editor.chain !== null) this.editor.showError(error.message);
+      showMessage(this.error, error.isAboutChain ? "" : error.message);
+      if (error.isAboutChain && this.editor.chain !== null) showMessage(this.editor.error, error.message);
       return null;
     }
   }
@@ -87,10 +98,11 @@ export class Lane {
     const isWaiting = !this.page.isReady || tokens.slice(0, at + 1).some((token) => !("text" in token));
     if (isWaiting) this.catchUp();
     const place = this.place(at);
+    this.charts.ariaBusy = true;
     const data = isWaiting || this.editor.chain === null ? null : await this.ask("explain", place);
     this.charts.ariaBusy = this.charts.querySelector(".bars").inert = !data;
     if (!data || this.editor.chain === null) return;
-    this.editor.showError("");
+    showMessage(this.editor.error, "");
     const isNext = place.token === undefined;
     this.charts.querySelector("h2").textContent = isNext ? "Next token" : `Token ${at + 1}`;
     this.charts.querySelector(".hint").textContent =
@@ -98,11 +110,14 @@ export class Lane {
     drawCharts(this.charts, data, place.token, (id) => {
       if (tokens === this.tokens) this.page.branch(this, [...tokens.slice(0, at), { id }]);
     });
+    if (this.root.isConnected) scaleBars(this.root.parentNode);
   }
 
   drawText(difference) {
     const hadFocus = this.text.contains(document.activeElement);
     const { at } = this;
+    const { scrollTop, scrollHeight, clientHeight } = this.text;
+    const isFollowing = this.page.at === null && scrollTop + clientHeight > scrollHeight - 8;
     const span = (name, attributes, text) => {
       const node = (this.spans[name] ??= element("span"));
       if (node.textContent !== text) node.textContent = text;
@@ -121,11 +136,18 @@ export class Lane {
       : span("next", { ...option(this.tokens.length), class: "next" }, "next");
     const { prompt, chat } = this.page.setup;
     const start = span("prompt", { class: "prompt" }, visible(prompt) + (chat ? "\n" : ""));
-    const { scrollTop, scrollHeight, clientHeight } = this.text;
     setChildren(this.text, [start, ...tokens, end]);
-    if (scrollTop + clientHeight > scrollHeight - 8) this.text.scrollTop = this.text.scrollHeight;
+    if (isFollowing) this.text.scrollTop = this.text.scrollHeight;
+    else if (this.page.at !== this.lookedAt) reveal(this.text, (this.page.at !== null && tokens[at]) || end);
+    this.lookedAt = this.page.at;
     if (hadFocus && !this.text.contains(document.activeElement)) this.text.querySelector("[tabindex='0']").focus();
   }
+}
+
+// Unlike `scrollIntoView`, this moves the box and leaves the page where it is.
+function reveal(box, node) {
+  const top = node.offsetTop - box.scrollTop;
+  if (top < 0 || top + node.offsetHeight > box.clientHeight) box.scrollTop = node.offsetTop - box.clientHeight / 2;
 }
 
 // Arrows, Home and End within a list that is one stop for the Tab key. Gives the item moved to.

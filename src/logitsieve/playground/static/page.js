@@ -11,6 +11,7 @@ class Page {
   lanes = [];
   isLoaded = false;
   at = null; // The place that the charts show, or null to follow the text.
+  opening = {}; // The prompt that the text follows. The field is ahead of it during an edit.
   run = null; // The writing that is under way, with how many tokens it has `left`.
 
   constructor(catalogue) {
@@ -31,16 +32,14 @@ class Page {
       this.clear();
       this.refresh();
     };
-    byId("rewrite").onclick = () => {
-      this.clear();
-      this.write(TOKENS_AT_A_TIME);
-    };
+    byId("rewrite").onclick = () => this.rewrite();
     byId("difference").firstChild.onclick = () => this.look(this.difference);
     addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
       if (key === "Enter" && (ctrlKey || metaKey)) byId("write").click();
       if (key === "Escape") this.stop();
     });
-    addEventListener("hashchange", () => this.open());
+    // Not "hashchange": the entry that `remember` adds has the same address until the next save.
+    addEventListener("popstate", () => this.open());
   }
 
   get setup() {
@@ -77,12 +76,12 @@ class Page {
   save() {
     const lanes = this.lanes.map(({ editor, ids }) =>
       ({ source: editor.source.value, engine: editor.engine.value, ids }));
-    history.replaceState(null, "", addressOf({ setup: this.setup, at: this.at, lanes }, this.catalogue));
+    const setup = { ...this.setup, ...this.opening };
+    history.replaceState(null, "", addressOf({ setup, at: this.at, lanes }, this.catalogue));
   }
 
-  // Before text is thrown away, so that the browser's Back button brings it back.
+  // Before work is thrown away, so that the browser's Back button brings it back.
   remember() {
-    if (!this.lanes.some((lane) => lane.tokens.length)) return;
     this.save();
     history.pushState(null, "", location.hash);
   }
@@ -109,10 +108,11 @@ class Page {
     if (isWanted) this.addLane(editor.source.value, editor.engine.value, [...tokens]);
     else this.dropLanes(1);
     this.stop();
+    this.refresh();
   }
 
   clear() {
-    this.remember();
+    if (this.lanes.some((lane) => lane.tokens.length)) this.remember();
     for (const lane of this.lanes) lane.setTokens([]);
     this.at = null;
     this.stop();
@@ -128,6 +128,15 @@ class Page {
   look(place) {
     this.at = this.lanes.some((lane) => place < lane.tokens.length) ? place : null;
     this.refresh();
+  }
+
+  // The old text stays unless there is something to put in its place.
+  async rewrite() {
+    this.stop();
+    const firsts = await Promise.all(this.lanes.map((lane) => lane.drawAt(0)));
+    if (!firsts.some(Boolean)) return;
+    this.clear();
+    this.write(TOKENS_AT_A_TIME);
   }
 
   async write(count) {
@@ -162,7 +171,8 @@ class Page {
   }
 
   draw() {
-    const { difference } = this;
+    const { difference, setup: { prompt, chat } } = this;
+    this.opening = { prompt, chat };
     for (const lane of this.lanes) lane.drawText(difference);
     const isOver = this.lanes.every((lane) => lane.hasEnded);
     byId("write").textContent = this.run ? "Stop" : "Write";
@@ -185,6 +195,10 @@ class Page {
     const text = status.state === "failed" ? status.message : `${status.model} · ${status.message}`;
     if (byId("status").textContent !== text) byId("status").textContent = text;
     byId("status").dataset.state = status.state;
+    byId("chat").parentNode.hidden = status.chats === false && !byId("chat").checked;
+    if (status.state === "failed") {
+      for (const hint of document.querySelectorAll(".hint")) hint.textContent = "There is no model to chart.";
+    }
     if (status.state === "loading") setTimeout(() => this.waitForModel(), 300);
     if (status.state !== "ready") return;
     this.isLoaded = true;

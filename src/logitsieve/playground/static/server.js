@@ -10,8 +10,9 @@ export async function ask(route, body) {
     throw new Error("The server does not answer. Is logitsieve play still running?");
   });
   const answer = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(answer.error ?? "The server failed: see its terminal.");
-  return answer;
+  if (response.ok) return answer;
+  const error = new Error(answer.error ?? "The server failed: see its terminal.");
+  throw Object.assign(error, { isAboutChain: response.status === 400 });
 }
 
 // Calls made while `task` runs become one more run, so a dragged slider never builds a queue.
