@@ -13,7 +13,7 @@ from playwright.sync_api import Page, sync_playwright
 from benchmarks import data
 from benchmarks.timing import table
 
-TOKENS, MOVES = 200, 40
+TOKENS, MOVES = 511, 40  # The longest text that has a next token.
 CHAINS = [
     "MinP(0.1) | Temperature(0.8)",
     "Typical(0.95) | Temperature(0.8)",
