@@ -10,14 +10,15 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from logitsieve.backends.arguments import State
 from logitsieve.backends.program import plan_for
 from logitsieve.chain import Chain, Stage
-from logitsieve.explaining import Explanation
+from logitsieve.explaining import explain
 from logitsieve.models import Model
 from logitsieve.playground.charts import charts_of
 from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place, TextError
+from logitsieve.playground.replay import replay
 from logitsieve.playground.rows import Ids, Rows
-from logitsieve.sampler import Sampler
 from logitsieve.sampling import logprobs, sample
 from logitsieve.syntax import parse
 from logitsieve.text import TokenTexts
@@ -31,25 +32,21 @@ class Writer:
         self.model, self._stages, self._rows = model, stages, Rows(model)
         self.texts = TokenTexts(model.tokenizer)
         self._encode = functools.lru_cache(16)(self._encode_prompt)
-        self._samplers, self._lock = LRUCache[Any, Sampler](8), threading.Lock()
+        self._replays, self._lock = LRUCache[Any, tuple[Ids, list[State]]](8), threading.Lock()
         first = self._rows.after(self._encode("a", False, "prompt"), ())
         self.vocabulary = len(first)
         sample(first, "")  # This loads or compiles the kernel, which no slider should wait for.
 
     def explain(self, place: Place) -> dict[str, Any]:
         self._check(place)
-        chain = self._chain(place)
-        sampler, given = self._sampler(place, chain), self._logits(place, chain, place.tokens)
-        report = sampler.explain(**given)
-        assert isinstance(report, Explanation)
+        report = explain(**self._arguments(place))
         return charts_of(report, functools.partial(self._label, place), place.token)
 
     def step(self, place: Place) -> dict[str, Any]:
         """The next token: the one chosen, or else the chain's draw."""
         room, token = self._check(place), place.token
         if token is None:
-            chain = self._chain(place)
-            token = self._sampler(place, chain)(**self._logits(place, chain, place.tokens))
+            token = sample(**self._arguments(place))
         logprob = float(logprobs(self._rows.after(self._prompt(place), place.tokens), "")[token])
         return {
             "id": token,
@@ -81,9 +78,6 @@ class Writer:
             )
         return tuple(ids)
 
-    def _chain(self, place: Place) -> Chain:
-        return self.texts.resolve(parse(place.chain, self._stages))
-
     def _logits(self, place: Place, chain: Chain, tokens: Ids) -> dict[str, Any]:
         given = {"logits": self._rows.after(self._prompt(place), tokens)}
         if plan_for(chain).needs_negative:
@@ -93,21 +87,31 @@ class Writer:
             given["negative"] = self._rows.after(negative, tokens)
         return given
 
-    def _sampler(self, place: Place, chain: Chain) -> Sampler:
-        """As if this chain had written the text so far, which sets its feedback state."""
+    def _arguments(self, place: Place) -> dict[str, Any]:
+        """Those of `sample`, for the draw at this place."""
+        chain = self.texts.resolve(parse(place.chain, self._stages))
+        return {
+            "chain": chain,
+            "seed": place.seed,
+            "prompt": self._prompt(place),
+            "generated": place.tokens,
+            "state": self._state(place, chain) if plan_for(chain).feedback else None,
+            **self._logits(place, chain, place.tokens),
+        }
+
+    def _state(self, place: Place, chain: Chain) -> State:
+        """As if this chain had written the text so far."""
         key = (place.chain, place.seed, place.prompt, place.negative, place.chat)
         with self._lock:
-            sampler = self._samplers.pop(key, None)
-        sampler = sampler or Sampler(chain, seed=place.seed, prompt=self._prompt(place))
-        shared = sum(itertools.takewhile(bool, map(operator.eq, sampler.generated, place.tokens)))
-        sampler.rewind(sampler.step - shared)
-        learns = plan_for(chain).feedback
-        for step in range(shared, len(place.tokens)):
-            given = self._logits(place, chain, place.tokens[:step]) if learns else {}
-            sampler.accept(place.tokens[step], **given)
-        with self._lock:
-            self._samplers[key] = sampler.copy()
-        return sampler
+            tokens, states = self._replays.get(key, ((), [plan_for(chain).start_state]))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, tokens, place.tokens)))
+        states = states[: shared + 1]
+        if shared < len(place.tokens):
+            rows, prompt = functools.partial(self._logits, place, chain), self._prompt(place)
+            states += replay(chain, place.seed, prompt, place.tokens, rows, shared, states[-1])
+            with self._lock:
+                self._replays[key] = place.tokens, states
+        return states[-1]
 
     def _label(self, place: Place, token: int) -> str:
         """What the token adds to the text. A character of several tokens comes with the last."""
