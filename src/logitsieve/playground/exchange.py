@@ -45,7 +45,7 @@ def read_paste(paste: Paste, launch: Launch, texts: TokenTexts | None) -> dict[s
         settings = build(source, paste.engine, None, texts and texts.tokenizer)
         chain, report = Chain(step.stage for step in provenance(settings).steps), audit(settings)
         with contextlib.suppress(ValueError):  # They may fit several engines.
-            usual = read_source(paste.text, None).engine
+            usual = (source if paste.engine is None else read_source(paste.text, None)).engine
     return {
         "chain": str(chain),
         "stages": list(map(values_of, chain)),

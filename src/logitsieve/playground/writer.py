@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cachetools import LRUCache
@@ -40,7 +40,7 @@ class Writer:
     def explain(self, place: Place) -> dict[str, Any]:
         self._check(place)
         report = explain(**self._arguments(place))
-        return charts_of(report, functools.partial(self._label, place), place.token)
+        return charts_of(report, self._labels(place), place.token)
 
     def step(self, place: Place) -> dict[str, Any]:
         """The next token: the one chosen, or else the chain's draw."""
@@ -50,7 +50,7 @@ class Writer:
         logprob = float(logprobs(self._rows.after(self._prompt(place), place.tokens), "")[token])
         return {
             "id": token,
-            "text": self._label(place, token).rstrip(_UNFINISHED),
+            "text": self._labels(place)(token).rstrip(_UNFINISHED),
             "surprise": min(-logprob / math.log(2), 1e6),  # JSON has no infinity.
             "stop": "end" if self.model.is_end(token) else "limit" if room == 1 else None,
         }
@@ -113,11 +113,16 @@ class Writer:
                 self._replays[key] = place.tokens, states
         return states[-1]
 
-    def _label(self, place: Place, token: int) -> str:
-        """What the token adds to the text. A character of several tokens comes with the last."""
+    def _labels(self, place: Place) -> Callable[[int], str]:
+        """What each token adds to the text. A character of several tokens comes with the last."""
         decode, size = self.model.tokenizer.decode, self.texts.size
-        if token >= size:
-            return ""
         before = [n for n in [*self._prompt(place), *place.tokens][-_CONTEXT:] if n < size]
-        old, new = decode(before).rstrip(_UNFINISHED), decode([*before, token])
-        return str(new[len(old) :]) if new.startswith(old) else self.texts.text_of(token)
+        old = decode(before).rstrip(_UNFINISHED)
+
+        def label(token: int) -> str:
+            if token >= size:
+                return ""
+            new = decode([*before, token])
+            return str(new[len(old) :]) if new.startswith(old) else self.texts.text_of(token)
+
+        return label
