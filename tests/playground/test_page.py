@@ -3,7 +3,8 @@
 import re
 import shutil
 import time
-from urllib.parse import urlencode
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -239,6 +240,21 @@ def test_the_address_holds_the_state_and_tabs_keep_apart(visit):
     expect(second.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky")
     step(other, 2)
     assert step(second, 3) == step(first, 3)
+
+
+@pytest.mark.usefixtures("any_model_is_tiny")
+def test_a_released_address_opens_whole_and_goes_on(visit, serve):
+    saved = (Path(__file__).parents[1] / "release" / "v1" / "address.txt").read_text()
+    address, loader = serve("tiny")
+    loader.run()
+    page = visit(f"{address}/#{urlsplit(saved.strip()).fragment}")
+    expect(page.locator(".token")).to_have_text(["M", "x", " lit", " lit"])
+    expect(page.locator(".charts h2").first).to_have_text("Token 2")
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky é")
+    expect(page.locator(".source").first).to_have_value("Guidance(1.5) | Ban([0]) | Mirostat(4)")
+    expect(page.locator(".audit summary").last).to_contain_text("vllm settings")
+    page.locator(".next").first.click()
+    assert step(page, 1)[:3] == ["M", "x", "d"]
 
 
 def test_copying(visit):
