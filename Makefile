@@ -9,16 +9,32 @@ VLLM_TESTS := tests/live/test_vllm_adapter.py
 GPU_PYTHON := PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_TESTS := tests/gpu $(addprefix tests/test_,bad_input.py cases.py profiles.py stages.py)
 
-.PHONY: setup run test test-engines test-gpu lint bench bench-gpu docs
+# The CPU backend's tests, which need no torch.
+CPU_TESTS := $(addprefix tests/test_,cpu_backend.py stream.py) \
+	tests/release/test_release.py::test_a_seed_gives_the_same_tokens
+PROCESS_TESTS := $(addprefix tests/test_,kernel_cache.py process.py)
+OLDEST_PYTHON := 3.11
+OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
+NEWEST_PYTHON := 3.15
+NEWEST_PACKAGES := numba==0.68.1
+
+.PHONY: setup run test test-arm test-versions test-engines test-gpu lint bench bench-gpu docs
 
 setup: .venv/.ready
 
 # Set-up talks on stderr, so that `make -s run` writes only the model's text to stdout.
-.venv/.ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/.pip-ready:
+	$(PYTHON) -m venv .venv >&2
 	$(INSTALL) "pip>=25.1" >&2
-	$(INSTALL) --editable ".[eval,gpu,play]" --group dev >&2
 	touch $@
+
+.venv/.run-ready: .venv/.pip-ready pyproject.toml constraints.txt
+	$(INSTALL) --editable ".[hf]" >&2
+	touch $@
+
+.venv/.ready: .venv/.pip-ready pyproject.toml constraints.txt
+	$(INSTALL) --editable ".[eval,gpu,play]" --group dev >&2
+	touch $@ .venv/.run-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone
 # else Playwright's own.
@@ -41,11 +57,30 @@ setup: .venv/.ready
 	$(VLLM_INSTALL) --no-deps vllm==0.35.0 >&2
 	touch $@
 
-run: setup
+.venv/arm/.ready: .venv/.pip-ready pyproject.toml scripts/arm_python.sh
+	scripts/arm_python.sh .venv/arm $(BIN)/python . --group cpu-tests >&2
+	touch $@
+
+.venv/OLDEST/.ready .venv/NEWEST/.ready: .venv/%/.ready: pyproject.toml
+	scripts/make_venv.sh $($*_PYTHON) $(@D) >&2
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1" >&2
+	$(@D)/bin/python -m pip install --quiet --editable . --group cpu-tests $($*_PACKAGES) >&2
+	touch $@
+
+run: .venv/.run-ready
 	@$(BIN)/logitsieve generate --seed 7 $(ARGS)
 
 test: .venv/.browser-ready
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+# On aarch64, emulated by Debian's qemu-user. Compiling first spares each worker from doing it.
+test-arm: .venv/arm/.ready
+	PYTHONPATH=src .venv/arm/python -m logitsieve compile
+	PYTHONPATH=src .venv/arm/python -m pytest --numprocesses 2 $(CPU_TESTS) $(ARGS)
+
+test-versions: .venv/OLDEST/.ready .venv/NEWEST/.ready
+	.venv/OLDEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
+	.venv/NEWEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
 
 test-engines: .venv/.peers-ready .venv/vllm/.ready
 	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live --ignore $(VLLM_TESTS) $(ARGS)
