@@ -13,6 +13,7 @@ from logitsieve.chain import Chain, Floats, Ids
 from logitsieve.sampling import probs
 from logitsieve.stages.edit import Allow
 from logitsieve.stages.history import RepetitionPenalty
+from logitsieve.stages.op import Rule
 from logitsieve.stages.scale import Temperature
 
 FILLER = -100.0
@@ -107,7 +108,7 @@ class _Cast(NamedTuple):
 
 def _casts(plan: Plan, longest: int) -> list[_Cast]:
     """Tokens that the chain says nothing of; then each of a few that it names, first or second."""
-    listed = [op for op, *_ in plan.program if op.rule != "allow"]
+    listed = [op for op, *_ in plan.program if op.rule != Rule.ALLOW]
     named = [token for op in listed for ids in op.sequences for token in ids]
     allowed = next((list(stage.ids) for stage in plan.chain if type(stage) is Allow), [])
     unnamed = np.setdiff1d(np.arange(longest + len(named) + len(allowed) + 2), named + allowed)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from logitsieve.chain import Chain, Stage
 from logitsieve.stages.base import Builtin, Feedback, is_builtin
 from logitsieve.stages.edit import Guidance
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.rank import XTC
 from logitsieve.syntax import parse
 
@@ -46,7 +46,7 @@ class Plan:
         self.unwindowed = tuple(
             index
             for index, (op, *_) in enumerate(self.program)
-            if op.kind == Kind.EDIT and op.rule != "bias" and op.window < 0
+            if op.kind == Kind.EDIT and op.rule != Rule.BIAS and op.window < 0
         )
         """The places of the ops that see a whole history."""
         self.largest_id, self.largest_id_stage = max(
@@ -75,7 +75,7 @@ def _lower(chain: Chain) -> tuple[Instruction, ...]:
 
 
 def _reads_history(op: Op) -> bool:
-    if op.rule == "bias":
+    if op.rule == Rule.BIAS:
         return op.k >= 0 or any(len(ids) > 1 for ids in op.sequences)
     return op.kind == Kind.EDIT
 
@@ -89,11 +89,11 @@ def _find_testable_top_p(program: tuple[Instruction, ...]) -> tuple[int, float]:
     temperatures: list[float] = []
     for index in reversed(range(len(program))):
         op = program[index].op
-        if op.rule == "top_p" and op.min_keep == 1 and not op.keep_ties:
+        if op.rule == Rule.TOP_P and op.min_keep == 1 and not op.keep_ties:
             # Moderate factors cannot overflow on the way, so their product can stand for them.
             moderate = sum(abs(math.log10(t)) for t in temperatures) < 30
             return (index, math.prod(temperatures, start=1.0)) if moderate else (-1, 1.0)
-        if op.rule != "temperature":
+        if op.rule != Rule.TEMPERATURE:
             break
         temperatures.append(op.a)
     return -1, 1.0

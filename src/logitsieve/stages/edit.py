@@ -8,7 +8,7 @@ import numpy as np
 
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import Builtin, Vocabulary, builtin
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Biases, Count, Flag, Number, Phrase, Phrases, Sees, Tokens
 from logitsieve.stages.rowmath import LARGEST, affine, log_softmax, replaced
 
@@ -47,7 +47,7 @@ class LogitBias(Builtin):
 
     def lower(self) -> list[Op]:
         sequences, values = self._sequences(self.bias), tuple(self.bias.values())
-        return [Op(Kind.EDIT, "bias", k=-1, sequences=sequences, values=values)]
+        return [Op(Kind.EDIT, Rule.BIAS, k=-1, sequences=sequences, values=values)]
 
 
 @builtin
@@ -82,7 +82,9 @@ class Ban(Builtin):
     def lower(self) -> list[Op]:
         sequences = self._sequences(self.ids)
         until, values = -1 if self.until is None else self.until, (-np.inf,) * len(sequences)
-        op = Op(Kind.EDIT, "bias", self.count_prompt, k=until, sequences=sequences, values=values)
+        op = Op(
+            Kind.EDIT, Rule.BIAS, self.count_prompt, k=until, sequences=sequences, values=values
+        )
         return [op._replace(sees_prompt=self.history == "all")]
 
 
@@ -102,7 +104,7 @@ class Allow(Builtin):
         return np.where(allowed, logits, -np.inf)
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.REWRITE, "allow", sequences=self._sequences(self.ids))]
+        return [Op(Kind.REWRITE, Rule.ALLOW, sequences=self._sequences(self.ids))]
 
 
 @builtin
@@ -130,4 +132,4 @@ class Guidance(Builtin):
         return result
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.REWRITE, "guidance", self.scale)]
+        return [Op(Kind.REWRITE, Rule.GUIDANCE, self.scale)]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Cut, Selection, builtin
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import (
     entropy,
@@ -64,7 +64,7 @@ class Typical(Cut):
     def lower(self) -> list[Op]:
         if self.mass == 1 and self.top_k is None:
             return []
-        op = Op(Kind.PREFIX, "typical", self.mass, k=self.top_k or 0, min_keep=self.min_keep)
+        op = Op(Kind.PREFIX, Rule.TYPICAL, self.mass, k=self.top_k or 0, min_keep=self.min_keep)
         return [op._replace(keep_ties=self.ties == "keep", strict=self.strict)]
 
 
@@ -88,7 +88,7 @@ class Eta(Threshold):
         return log_or_minus_inf(least / p.max())
 
     def lower(self) -> list[Op]:
-        return self._floor("eta", self.e) if self.e else []
+        return self._floor(Rule.ETA, self.e) if self.e else []
 
 
 @builtin
@@ -116,4 +116,4 @@ class TopH(Cut):
         return order[: max(int(np.sum(share <= self.h)), self.min_keep)]
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.PREFIX, "top_h", self.h, k=self.candidates, min_keep=self.min_keep)]
+        return [Op(Kind.PREFIX, Rule.TOP_H, self.h, k=self.candidates, min_keep=self.min_keep)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Feedback, builtin, keep_only
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Number
 from logitsieve.stages.rowmath import LARGEST, log_softmax, ranking, softmax, survivors
 
@@ -62,7 +62,9 @@ class Mirostat(Feedback):
         return f"mu {self.current(context):.4g}"
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.PREFIX if self.version == 1 else Kind.FLOOR, f"mirostat_{self.version}")]
+        if self.version == 1:
+            return [Op(Kind.PREFIX, Rule.MIROSTAT_1)]
+        return [Op(Kind.FLOOR, Rule.MIROSTAT_2)]
 
 
 def _zipf_count(ranked: Floats, mu: float, vocabulary: int) -> int:
@@ -117,4 +119,4 @@ class AdaptiveP(Feedback):
         return f"aim {self._aim(context):.4g}"
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.REWRITE, "adaptive_p", self.target)]
+        return [Op(Kind.REWRITE, Rule.ADAPTIVE_P, self.target)]

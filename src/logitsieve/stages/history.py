@@ -12,7 +12,7 @@ import numpy as np
 
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import Builtin, Vocabulary, builtin
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Number, Phrases, Sees, Window
 from logitsieve.stages.rowmath import affine, replaced
 
@@ -33,7 +33,7 @@ class Historical(Builtin):
             ids = np.concatenate([context.prompt, ids])
         return ids if self.window is None else ids[max(len(ids) - self.window, 0) :]
 
-    def _edit(self, rule: str, **fields: Any) -> list[Op]:
+    def _edit(self, rule: Rule, **fields: Any) -> list[Op]:
         window = -1 if self.window is None else self.window
         return [Op(Kind.EDIT, rule, window=window, sees_prompt=self.history == "all", **fields)]
 
@@ -46,7 +46,7 @@ class Penalty(Historical):
         seen = self._seen(context)
         return np.unique(seen[~np.isin(seen, list(self.exempt))], return_counts=True)
 
-    def _penalty(self, rule: str, amount: float) -> list[Op]:
+    def _penalty(self, rule: Rule, amount: float) -> list[Op]:
         return self._edit(rule, a=amount, sequences=self._sequences(self.exempt))
 
 
@@ -75,7 +75,7 @@ class RepetitionPenalty(Penalty):
         )
 
     def lower(self) -> list[Op]:
-        return self._penalty("repetition", self.r)
+        return self._penalty(Rule.REPETITION, self.r)
 
 
 @builtin
@@ -99,7 +99,7 @@ class FrequencyPenalty(Penalty):
         return replaced(logits, ids, affine(logits[ids], plus=-self.f, repeats=counts))
 
     def lower(self) -> list[Op]:
-        return self._penalty("frequency", self.f)
+        return self._penalty(Rule.FREQUENCY, self.f)
 
 
 @builtin
@@ -123,7 +123,7 @@ class PresencePenalty(Penalty):
         return replaced(logits, ids, affine(logits[ids], plus=-self.p))
 
     def lower(self) -> list[Op]:
-        return self._penalty("presence", self.p)
+        return self._penalty(Rule.PRESENCE, self.p)
 
 
 @builtin
@@ -176,7 +176,11 @@ class DRY(Historical):
         )
         breakers = self._sequences(self.breakers)
         return self._edit(
-            "dry", a=self.multiplier, b=self.base, repeats=(shortest, longest), sequences=breakers
+            Rule.DRY,
+            a=self.multiplier,
+            b=self.base,
+            repeats=(shortest, longest),
+            sequences=breakers,
         )
 
 
@@ -201,7 +205,7 @@ class NoRepeatNGram(Historical):
 
     def lower(self) -> list[Op]:
         length = min(self.n - 1, LONGER_THAN_ANY_HISTORY)
-        return self._edit("no_repeat", repeats=(length, length))
+        return self._edit(Rule.NO_REPEAT, repeats=(length, length))
 
 
 def repeat_lengths(seen: Ids, reach: int, vocabulary: int) -> Ids:

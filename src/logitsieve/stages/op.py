@@ -1,7 +1,6 @@
 """The instruction that stages lower to. It says nothing about any device."""
 
-import zlib
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 
@@ -16,11 +15,41 @@ class Kind(IntEnum):
     REWRITE = 5  # Changes every logit.
 
 
+class Rule(IntEnum):
+    """The formula that an op applies."""
+
+    TOP_K = auto()
+    TOP_P = auto()
+    TYPICAL = auto()
+    XTC = auto()
+    TAIL_FREE = auto()
+    TOP_H = auto()
+    MIROSTAT_1 = auto()
+    MIROSTAT_2 = auto()
+    MIN_P = auto()
+    TOP_A = auto()
+    EPSILON = auto()
+    ETA = auto()
+    P_LESS = auto()
+    TOP_N_SIGMA = auto()
+    TEMPERATURE = auto()
+    DYNAMIC = auto()
+    REPETITION = auto()
+    FREQUENCY = auto()
+    PRESENCE = auto()
+    DRY = auto()
+    NO_REPEAT = auto()
+    BIAS = auto()
+    ALLOW = auto()
+    GUIDANCE = auto()
+    ADAPTIVE_P = auto()
+
+
 class Op(NamedTuple):
     """One step of a lowered chain. `rule` names a formula; `a`, `b` and `k` are its numbers."""
 
     kind: Kind
-    rule: str
+    rule: Rule
     a: float = 0.0
     b: float = 0.0
     k: int = 0
@@ -38,8 +67,3 @@ class Op(NamedTuple):
     """The token ids that the stage names, sorted."""
     values: tuple[float, ...] = ()
     """The rule's further numbers, such as a bias for each sequence."""
-
-
-def rule_code(rule: str) -> int:
-    """The number by which kernels know a rule. Deriving it saves a table that all must share."""
-    return zlib.crc32(rule.encode()) >> 1

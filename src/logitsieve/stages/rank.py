@@ -7,7 +7,7 @@ import numpy as np
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, Cut, Selection, builtin
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import ranking, shortest_prefix, softmax
 
@@ -29,7 +29,7 @@ class Greedy(Cut):
         return np.array([np.argmax(x)])
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.PREFIX, "top_k", k=1)]
+        return [Op(Kind.PREFIX, Rule.TOP_K, k=1)]
 
 
 @builtin
@@ -53,7 +53,7 @@ class TopK(Cut):
 
     def lower(self) -> list[Op]:
         keep_ties = self.ties == "keep"
-        return [Op(Kind.PREFIX, "top_k", k=self.k, min_keep=self.min_keep, keep_ties=keep_ties)]
+        return [Op(Kind.PREFIX, Rule.TOP_K, k=self.k, min_keep=self.min_keep, keep_ties=keep_ties)]
 
 
 @builtin
@@ -84,7 +84,7 @@ class TopP(Cut):
         )
 
     def lower(self) -> list[Op]:
-        op = Op(Kind.PREFIX, "top_p", self.p, min_keep=self.min_keep, strict=self.strict)
+        op = Op(Kind.PREFIX, Rule.TOP_P, self.p, min_keep=self.min_keep, strict=self.strict)
         return [] if self.p == 1 else [op._replace(keep_ties=self.ties == "keep")]
 
 
@@ -114,7 +114,9 @@ class TailFree(Cut):
         return order[:place] if place < len(bends) else order
 
     def lower(self) -> list[Op]:
-        return [] if self.z == 1 else [Op(Kind.PREFIX, "tail_free", self.z, min_keep=self.min_keep)]
+        return (
+            [] if self.z == 1 else [Op(Kind.PREFIX, Rule.TAIL_FREE, self.z, min_keep=self.min_keep)]
+        )
 
 
 @builtin
@@ -151,5 +153,5 @@ class XTC(Builtin):
         return result
 
     def lower(self) -> list[Op]:
-        op = Op(Kind.CEILING, "xtc", self.threshold, min_keep=self.min_keep, strict=self.strict)
+        op = Op(Kind.CEILING, Rule.XTC, self.threshold, min_keep=self.min_keep, strict=self.strict)
         return [op._replace(chance=self.probability, sequences=self._sequences(self.exempt))]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, builtin
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Number
 from logitsieve.stages.rank import Greedy
 from logitsieve.stages.rowmath import affine, entropy, softmax, survivors
@@ -39,7 +39,7 @@ class Temperature(Builtin):
     def lower(self) -> list[Op]:
         if self.t == 0:
             return Greedy().lower()
-        return [] if self.t == 1 else [Op(Kind.SCALE, "temperature", self.t)]
+        return [] if self.t == 1 else [Op(Kind.SCALE, Rule.TEMPERATURE, self.t)]
 
 
 @builtin
@@ -79,4 +79,4 @@ class DynamicTemperature(Builtin):
         return f"temperature {self._temperature(logits):.4g}"
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.SCALE, "dynamic", self.low, self.high, values=(self.exponent,))]
+        return [Op(Kind.SCALE, Rule.DYNAMIC, self.low, self.high, values=(self.exponent,))]

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitsieve.chain import Context, Floats
 from logitsieve.stages.base import Builtin, builtin, keep_only
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Flag, MinKeep, Number
 from logitsieve.stages.rowmath import gaps, ranking, softmax, survivors
 
@@ -31,7 +31,7 @@ class Threshold(Builtin):
         enough = passed.sum() >= self.min_keep
         return keep_only(logits, passed if enough else ranking(x)[: self.min_keep])
 
-    def _floor(self, rule: str, a: float = 0.0) -> list[Op]:
+    def _floor(self, rule: Rule, a: float = 0.0) -> list[Op]:
         return [Op(Kind.FLOOR, rule, a, min_keep=self.min_keep)]
 
 
@@ -58,7 +58,7 @@ class MinP(Threshold):
         return log_or_minus_inf(self.p)
 
     def lower(self) -> list[Op]:
-        return self._floor("min_p", self.p) if self.p else []
+        return self._floor(Rule.MIN_P, self.p) if self.p else []
 
 
 @builtin
@@ -79,7 +79,7 @@ class TopA(Threshold):
         return log_or_minus_inf(self.a * softmax(x).max())
 
     def lower(self) -> list[Op]:
-        return self._floor("top_a", self.a) if self.a else []
+        return self._floor(Rule.TOP_A, self.a) if self.a else []
 
 
 @builtin
@@ -100,7 +100,7 @@ class Epsilon(Threshold):
         return log_or_minus_inf(self.e / softmax(x).max())
 
     def lower(self) -> list[Op]:
-        return self._floor("epsilon", self.e) if self.e else []
+        return self._floor(Rule.EPSILON, self.e) if self.e else []
 
 
 @builtin
@@ -124,7 +124,7 @@ class TopNSigma(Threshold):
         return -self.n * float(np.std(below / spread)) * spread if spread else 0.0
 
     def lower(self) -> list[Op]:
-        return self._floor("top_n_sigma", self.n)
+        return self._floor(Rule.TOP_N_SIGMA, self.n)
 
 
 @builtin
@@ -150,4 +150,4 @@ class PLess(Threshold):
         return log_or_minus_inf(least / p.max())
 
     def lower(self) -> list[Op]:
-        return self._floor("p_less", float(self.norm))
+        return self._floor(Rule.P_LESS, float(self.norm))

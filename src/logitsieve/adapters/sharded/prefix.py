@@ -10,7 +10,7 @@ from logitsieve.adapters.sharded.exchange import Talk
 from logitsieve.adapters.sharded.tokens import Layout, Tokens
 from logitsieve.backends.arrays import Array
 from logitsieve.chain import Floats, Ids
-from logitsieve.stages.op import Op
+from logitsieve.stages.op import Op, Rule
 
 _SAMPLES, _WHOLE_TOP_K = 16, 64
 """How many of its ranked tokens a rank shows in a round. A top-k this small takes one round."""
@@ -26,7 +26,7 @@ class Cut(NamedTuple):
 
     @property
     def counts(self) -> bool:
-        return self.op.rule == "top_k"
+        return self.op.rule == Rule.TOP_K
 
     def weights(self, values: Array) -> Array:
         """Exponentials are float32, as in the fast backends. Add them up in float64."""

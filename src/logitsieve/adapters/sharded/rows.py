@@ -15,7 +15,7 @@ from logitsieve.backends.choice import pick
 from logitsieve.backends.outcome import Fault, fault_token
 from logitsieve.backends.program import Instruction, Plan, plan_for
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.rowmath import affine
 from logitsieve.stages.scale import Temperature
 
@@ -24,20 +24,21 @@ _CONTENDERS = 4
 
 
 def _is_edit(op: Op) -> bool:
-    return op.kind == Kind.EDIT or op.rule == "allow"
+    return op.kind == Kind.EDIT or op.rule == Rule.ALLOW
 
 
 def _ends_greedily(program: tuple[Instruction, ...]) -> bool:
     ops = [op for op, *_ in program]
-    is_greedy = any(op.rule == "top_k" and op.k == 1 and not op.keep_ties for op in ops)
+    is_greedy = any(op.rule == Rule.TOP_K and op.k == 1 and not op.keep_ties for op in ops)
     return is_greedy and not any(map(_is_edit, ops))
 
 
 def _needs_gathering(plan: Plan) -> bool:
     ops = [op for op, *_ in plan.program]
-    digits = sum(abs(math.log10(op.a)) for op in ops if op.rule == "temperature")
+    digits = sum(abs(math.log10(op.a)) for op in ops if op.rule == Rule.TEMPERATURE)
     is_known = all(
-        _is_edit(op) or (op.rule in ("temperature", "top_k", "top_p", "min_p") and op.min_keep == 1)
+        _is_edit(op)
+        or (op.rule in (Rule.TEMPERATURE, Rule.TOP_K, Rule.TOP_P, Rule.MIN_P) and op.min_keep == 1)
         for op in ops
     )
     return plan.custom is not None or not is_known or digits > 100
@@ -66,7 +67,7 @@ class _Slice:
     def draw(self) -> Talk[int]:
         program, failure = self._row.plans[0].program, self._start()
         for place, (op, *_) in enumerate(program):
-            if op.rule == "temperature":
+            if op.rule == Rule.TEMPERATURE:
                 self._temperature *= op.a
             elif _is_edit(op):
                 self._tokens = self._tokens._replace(values=widen(self._tokens.values))
@@ -122,15 +123,15 @@ class _Slice:
         return 0 if self._top > -math.inf else int(faults.min())  # That of the last to empty.
 
     def _cut(self, op: Op, later: tuple[Instruction, ...]) -> Talk[None]:
-        if op.rule == "min_p":
+        if op.rule == Rule.MIN_P:
             near = self._tokens.from_level(self._top + self._temperature * math.log(op.a))
             gaps = (widen(near.values) - self._top) / self._temperature
             self._tokens = near.where(gaps >= math.log(op.a))
             return
-        if op.rule == "top_k":  # The whole row's best are among each rank's best.
+        if op.rule == Rule.TOP_K:  # The whole row's best are among each rank's best.
             self._tokens = self._tokens.best(op.k)
         cut = Cut(op, self._tokens, self._top, self._temperature)
-        if any(_is_edit(one) or one.rule == "top_p" for one, *_ in later):
+        if any(_is_edit(one) or one.rule == Rule.TOP_P for one, *_ in later):
             self._tokens = yield from find_prefix(cut, self._layout)
         else:  # Nothing later depends on where it ends, so only the winner is held against it.
             self._tests.append(cut)

@@ -31,18 +31,18 @@ from logitsieve.backends.cpu.row import (
 )
 from logitsieve.backends.cpu.sequences import is_listed_alone
 from logitsieve.stages.feedback import STEEPEST_DROP, ZIPF_SAMPLE
-from logitsieve.stages.op import Kind, rule_code
+from logitsieve.stages.op import Kind, Rule
 from logitsieve.stages.rank import FLAT_CURVE
 from logitsieve.stages.scale import COLDEST, LARGEST_TOP
 from logitsieve.stream import BLOCK
 
-TEMPERATURE, DYNAMIC = rule_code("temperature"), rule_code("dynamic")
-TOP_K, TOP_P, TYPICAL = rule_code("top_k"), rule_code("top_p"), rule_code("typical")
-TAIL_FREE, TOP_H = rule_code("tail_free"), rule_code("top_h")
-MIROSTAT_1, MIROSTAT_2 = rule_code("mirostat_1"), rule_code("mirostat_2")
-MIN_P, TOP_A, EPSILON = rule_code("min_p"), rule_code("top_a"), rule_code("epsilon")
-ETA, P_LESS, TOP_N_SIGMA = rule_code("eta"), rule_code("p_less"), rule_code("top_n_sigma")
-XTC = rule_code("xtc")
+TEMPERATURE, DYNAMIC = int(Rule.TEMPERATURE), int(Rule.DYNAMIC)
+TOP_K, TOP_P, TYPICAL = int(Rule.TOP_K), int(Rule.TOP_P), int(Rule.TYPICAL)
+TAIL_FREE, TOP_H = int(Rule.TAIL_FREE), int(Rule.TOP_H)
+MIROSTAT_1, MIROSTAT_2 = int(Rule.MIROSTAT_1), int(Rule.MIROSTAT_2)
+MIN_P, TOP_A, EPSILON = int(Rule.MIN_P), int(Rule.TOP_A), int(Rule.EPSILON)
+ETA, P_LESS, TOP_N_SIGMA = int(Rule.ETA), int(Rule.P_LESS), int(Rule.TOP_N_SIGMA)
+XTC = int(Rule.XTC)
 
 LN_2 = math.log(2)
 FLOOR = int(Kind.FLOOR)

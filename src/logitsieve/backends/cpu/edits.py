@@ -17,12 +17,12 @@ from logitsieve.backends.cpu.sequences import (
     token_back,
     tokens_since_breaker,
 )
-from logitsieve.stages.op import rule_code
+from logitsieve.stages.op import Rule
 from logitsieve.stages.rowmath import LARGEST
 
-REPETITION, FREQUENCY = rule_code("repetition"), rule_code("frequency")
-PRESENCE, BIAS = rule_code("presence"), rule_code("bias")
-DRY, NO_REPEAT = rule_code("dry"), rule_code("no_repeat")
+REPETITION, FREQUENCY = int(Rule.REPETITION), int(Rule.FREQUENCY)
+PRESENCE, BIAS = int(Rule.PRESENCE), int(Rule.BIAS)
+DRY, NO_REPEAT = int(Rule.DRY), int(Rule.NO_REPEAT)
 
 FREE = -1
 

@@ -8,7 +8,7 @@ import numpy as np
 from logitsieve.backends.arrays import Array
 from logitsieve.backends.cpu import layout
 from logitsieve.backends.program import Instruction, Plan
-from logitsieve.stages.op import rule_code
+from logitsieve.stages.op import Rule
 
 
 class EncodedProgram:
@@ -34,7 +34,6 @@ class EncodedProgram:
         lengths = [len(ids) for ids in op.sequences]
         ids = np.array([token for sequence in op.sequences for token in sequence], np.int32)
         fields = op._asdict() | {
-            "rule": rule_code(op.rule),
             "shortest": shortest,
             "longest": longest,
             "stage": stage,
@@ -47,7 +46,7 @@ class EncodedProgram:
         if slot >= 0:
             after = plan.feedback[slot].learns_from_output
             fields["watch"] = layout.AFTER if after else layout.BEFORE
-        if op.rule == "allow":
+        if op.rule == Rule.ALLOW:
             words = int(ids[-1]) // 32 + 1
             allowed = np.zeros(32 * words, bool)
             allowed[ids] = True

@@ -29,10 +29,10 @@ from logitsieve.backends.cpu.row import (
 from logitsieve.backends.cpu.summary import keep_allowed, read_block
 from logitsieve.backends.outcome import Fault
 from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
-from logitsieve.stages.op import Kind, rule_code
+from logitsieve.stages.op import Kind, Rule
 from logitsieve.stream import BLOCK
 
-ALLOW, GUIDANCE, ADAPTIVE_P = rule_code("allow"), rule_code("guidance"), rule_code("adaptive_p")
+ALLOW, GUIDANCE, ADAPTIVE_P = int(Rule.ALLOW), int(Rule.GUIDANCE), int(Rule.ADAPTIVE_P)
 NEGATIVE_NAN, NEGATIVE_INFINITE = int(Fault.NEGATIVE_NAN), int(Fault.NEGATIVE_INFINITE)
 UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
 

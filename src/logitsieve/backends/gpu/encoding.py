@@ -13,12 +13,12 @@ from logitsieve.backends.gpu.kernels.layout import Header, Shortcut, Step
 from logitsieve.backends.program import Instruction, Plan
 from logitsieve.chain import Floats
 from logitsieve.stages.feedback import ZIPF_SAMPLE, AdaptiveP, Mirostat
-from logitsieve.stages.op import Kind, Op
+from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.scale import COLDEST
 
 UNBOUNDED = 2**29
 """More than any count or history, and small enough to add up in 32 bits."""
-_NO_SUMS = {"top_k", "top_h", "mirostat_1", "min_p", "temperature", "allow"}
+_NO_SUMS = {Rule.TOP_K, Rule.TOP_H, Rule.MIROSTAT_1, Rule.MIN_P, Rule.TEMPERATURE, Rule.ALLOW}
 _TAME_DIGITS, _QUICK_DIGITS = 100, 6
 
 
@@ -62,9 +62,9 @@ def _encode(plan: Plan) -> Program:
         steps.append(step._replace(table=tables_at + len(tables)))
         tables += table
 
-    whole = _is_wild(ops) or any(op.rule in ("guidance", "adaptive_p") for op in ops)
-    named = {ids[-1] for op in ops if op.rule in ("bias", "allow") for ids in op.sequences}
-    penalties = [op for op in ops if op.kind == Kind.EDIT and op.rule != "bias"]
+    whole = _is_wild(ops) or any(op.rule in (Rule.GUIDANCE, Rule.ADAPTIVE_P) for op in ops)
+    named = {ids[-1] for op in ops if op.rule in (Rule.BIAS, Rule.ALLOW) for ids in op.sequences}
+    penalties = [op for op in ops if op.kind == Kind.EDIT and op.rule != Rule.BIAS]
     span = max((_count(op.window) for op in penalties), default=0)
     learners = [
         place + 1
@@ -108,7 +108,7 @@ def _count(count: int) -> int:
 
 def _listed(op: Op) -> int:
     """The most tokens that an op may sort."""
-    return {"tail_free": UNBOUNDED, "top_h": _count(op.k), "mirostat_1": ZIPF_SAMPLE}.get(
+    return {Rule.TAIL_FREE: UNBOUNDED, Rule.TOP_H: _count(op.k), Rule.MIROSTAT_1: ZIPF_SAMPLE}.get(
         op.rule, 0
     )
 
@@ -117,10 +117,10 @@ def _steps(plan: Plan, instruction: Instruction) -> list[tuple[Step, list[float]
     op, stage = instruction.op, plan.chain[instruction.stage]
     shortest, longest = op.repeats or (0, 0)
     step = Step(
-        rule=int(getattr(layout, op.rule.upper())),
+        rule=int(getattr(layout, op.rule.name)),
         a=op.a,
         b=op.b,
-        c=op.values[0] if op.rule == "dynamic" else 0,
+        c=op.values[0] if op.rule == Rule.DYNAMIC else 0,
         k=min(op.k, UNBOUNDED),
         min_keep=_count(op.min_keep),
         keep_ties=op.keep_ties,
@@ -143,15 +143,15 @@ def _steps(plan: Plan, instruction: Instruction) -> list[tuple[Step, list[float]
         return [(step._replace(k=ZIPF_SAMPLE), []), (learn, [])]
     if isinstance(stage, AdaptiveP):
         return [(step._replace(b=stage.decay), [])]
-    if op.rule == "dynamic" and op.b == 0:
+    if op.rule == Rule.DYNAMIC and op.b == 0:
         return [(top_k._replace(k=1), [])]
-    if op.rule == "typical":
+    if op.rule == Rule.TYPICAL:
         pool = [top_k._replace(order=int(layout.BY_DISTANCE))] if op.k else []
         order = layout.BY_SAME_DISTANCE if pool else layout.BY_DISTANCE
         return [(one, []) for one in pool + [step._replace(order=int(order))] * (op.a < 1)]
-    if op.rule == "bias":
+    if op.rule == Rule.BIAS:
         return [(step, _phrases([ids[::-1] for ids in op.sequences], op.values))]
-    if op.rule == "dry":
+    if op.rule == Rule.DRY:
         table = _phrases(list(op.sequences), (0.0,) * len(op.sequences))
         return [(step._replace(k=max(map(len, op.sequences), default=0)), table)]
     return [(step, sorted(ids[0] for ids in op.sequences))]
@@ -174,9 +174,9 @@ def _is_wild(ops: list[Op]) -> bool:
     """Whether values could leave float64's range if temperatures were only applied at the end."""
     digits, largest = 0.0, 0.0
     for op in ops:
-        if op.rule in ("temperature", "repetition"):
+        if op.rule in (Rule.TEMPERATURE, Rule.REPETITION):
             digits += _digits(op.a)
-        elif op.rule == "dynamic":
+        elif op.rule == Rule.DYNAMIC:
             digits += max(_digits(max(op.a, min(op.b, COLDEST))), _digits(op.b))
         elif op.kind == Kind.EDIT:
             amounts = (abs(amount) for amount in (op.a, *op.values) if amount > -math.inf)
@@ -191,17 +191,17 @@ def _shortcut(ops: list[Op]) -> Shortcut:
         has_top_p = chain.p < 1
         if op.min_keep > 1:
             return Shortcut()
-        if op.rule == "temperature":
+        if op.rule == Rule.TEMPERATURE:
             temperature *= op.a
             if not 10**-_QUICK_DIGITS < temperature < 10**_QUICK_DIGITS:
                 return Shortcut()
-        elif op.rule == "min_p":
+        elif op.rule == Rule.MIN_P:
             chain = chain._replace(reach=min(chain.reach, -math.log(op.a) * temperature))
-        elif op.rule == "top_k" and not (has_top_p or chain.k):
+        elif op.rule == Rule.TOP_K and not (has_top_p or chain.k):
             chain = chain._replace(k=_count(op.k), k_keeps_ties=op.keep_ties)
-        elif op.rule == "top_k" and op.k == 1 and not op.keep_ties:
+        elif op.rule == Rule.TOP_K and op.k == 1 and not op.keep_ties:
             chain = Shortcut(applies=True, k=1)
-        elif op.rule == "top_p" and not has_top_p:
+        elif op.rule == Rule.TOP_P and not has_top_p:
             chain = chain._replace(p=op.a, p_keeps_ties=op.keep_ties, strict=op.strict)
             chain = chain._replace(p_scale=1 / temperature, p_reach=chain.reach)
         else:
