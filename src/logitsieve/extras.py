@@ -1,6 +1,7 @@
 """Optional dependencies."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 
@@ -8,9 +9,11 @@ class MissingExtraError(ImportError):
     pass
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(
+    module: str, extra: str, load: Callable[[str], ModuleType] = importlib.import_module
+) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        return load(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"this needs {error.name or module}, from the {extra} extra. "

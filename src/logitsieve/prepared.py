@@ -1,7 +1,7 @@
 """A batch of requests that stays on a GPU, for servers and CUDA graphs."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,9 +10,13 @@ from logitsieve.backends.arguments import State
 from logitsieve.backends.batch import fresh_seed, read_plans
 from logitsieve.backends.choice import check_name
 from logitsieve.backends.program import ChainLike, Plan, plan_for
+from logitsieve.background import import_whole
 from logitsieve.limits import MAX_VOCABULARY
 from logitsieve.results import Draw
 from logitsieve.stages.parameters import Count
+
+if TYPE_CHECKING:
+    from logitsieve.backends.gpu.ledger import Ledger
 
 
 class PreparedBatch:
@@ -43,15 +47,14 @@ class PreparedBatch:
         device: Any = None,
     ) -> None:
         check_name("gpu")
-        from logitsieve.backends.gpu.ledger import Ledger  # It imports torch and Triton.
-
+        ledger = import_whole("logitsieve.backends.gpu.ledger")  # It imports torch and Triton.
         self._size = Count(1).check("PreparedBatch: size", size)
         self._vocabulary = Count(1, MAX_VOCABULARY).check("PreparedBatch: vocabulary", vocabulary)
         history = Count(0, 2**28).check("PreparedBatch: history", history)
         if isinstance(room_for, ChainLike):
             room_for = [room_for]
         plans = [self._plan(chain) for chain in room_for]
-        self._ledger: Ledger = Ledger(self._size, self._vocabulary, history, plans, device)
+        self._ledger: Ledger = ledger.Ledger(self._size, self._vocabulary, history, plans, device)
 
     def set_row(
         self,

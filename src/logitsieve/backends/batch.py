@@ -28,6 +28,9 @@ Tallies = dict[int, Ids]
 NOTHING = ()
 """The default history, known by its identity."""
 
+SHORT_LIST = 1024
+"""The reference draws from a Python list with rows this short, which then waits for no compiler."""
+
 _PER_ROW = ("plan", "prompt", "generated", "state", "tallies", "seed", "step", "lane")
 
 
@@ -67,6 +70,7 @@ class Batch:
     shows in the time of a call.
     """
 
+    is_short_list = False
     prompt: Ids | list[Ids] = NO_IDS
     generated: Ids | list[Ids] = NO_IDS
     state: list[State] | None = None
@@ -87,6 +91,8 @@ class Batch:
         self.size = math.prod(self.shape)
         self.logits = array.reshape(self.size, self.vocabulary)
         self.result_type = FLOAT64 if array.itemsize == 8 else FLOAT32
+        if self.vocabulary <= SHORT_LIST and isinstance(logits, list | tuple):
+            self.is_short_list = True
 
         self.plan, self.plans = read_plans(chain, self.shape, self.vocabulary, negative is not None)
         for plan in self.plans:

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends import reference
+from logitsieve.backends import cpu, reference
 from logitsieve.backends.arrays import Array, to_numpy
 from logitsieve.backends.batch import Batch
 from logitsieve.backends.gpu import availability
 from logitsieve.backends.outcome import Backend, Scores
 from logitsieve.backends.program import plan_for
+from logitsieve.background import import_whole
 from logitsieve.chain import Ids
 
 NAMES = ("auto", "reference", "cpu", "gpu")
+_first_failure: dict[str, Exception] = {}
 
 
 def check_name(name: str) -> None:
@@ -39,10 +41,9 @@ def wants_gpu(name: str, logits: Any, chain: Any) -> bool:
     return 0 not in shape and all(plan_for(one).custom is None for one in chains)
 
 
+@functools.cache
 def load_gpu() -> Any:
-    from logitsieve.backends.gpu import calls  # It imports torch and Triton.
-
-    return calls
+    return import_whole("logitsieve.backends.gpu.calls")  # It imports torch and Triton.
 
 
 def pick(name: str, batch: Batch) -> Ids:
@@ -55,10 +56,10 @@ def pick(name: str, batch: Batch) -> Ids:
 
 
 def choose(name: str, batch: Batch) -> Backend:
-    """A named backend runs or raises. Only "auto" gives a user's own stage to the reference."""
+    """A named backend runs or raises. "auto" goes by the arguments, unless the kernel is broken."""
     if name != "auto":
         check_name(name)
-    if name == "reference" or batch.logits.size == 0:
+    if name == "reference" or batch.logits.size == 0 or (batch.is_short_list and name == "auto"):
         return reference
     for plan in batch.plans:
         if plan.custom is not None:
@@ -68,15 +69,20 @@ def choose(name: str, batch: Batch) -> Backend:
                 f"the {name} backend cannot run your own stage {type(plan.custom).__name__}: "
                 'use backend="auto" or "reference"'
             )
-    backend: Backend = load_cpu()
-    return backend
-
-
-@functools.cache
-def load_cpu() -> Any:
-    from logitsieve.backends import cpu  # Importing Numba takes longer than all the rest.
-
+    try:
+        cpu.prepare(batch)
+    except cpu.KernelError as error:
+        if name != "auto":
+            raise
+        _warn_once(error)
+        return reference
     return cpu
+
+
+def _warn_once(error: Exception) -> None:
+    if _first_failure.setdefault("cpu", error) is error:
+        message = f"logitsieve is using its reference backend, which is much slower, since {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 class _RowByRow:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from logitsieve.backends import cpu
 from logitsieve.backends.arrays import like_input, read_logits
 from logitsieve.backends.batch import fresh_seed
-from logitsieve.backends.choice import load_cpu
 from logitsieve.backends.program import Plan, plan_for
 
 FAST = ("auto", "cpu")
@@ -32,7 +32,10 @@ def try_pick(
     if shape[-1] <= plan.largest_id or shape[-1] <= largest_id or shape[-1] == 0:
         return None
     array, device = read_logits(logits)
-    token = load_cpu().pick_one(array if len(shape) == 1 else array[0], plan, seed, step)
+    try:
+        token = cpu.pick_one(array if len(shape) == 1 else array[0], plan, seed, step)
+    except cpu.KernelError:
+        return None
     if token < 0:
         return None
     if device is None and len(shape) == 1:

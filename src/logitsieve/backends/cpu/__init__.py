@@ -1,5 +1,15 @@
-"""The CPU backend: one Numba kernel that interprets lowered programs. `row.py` has the idea."""
+"""The CPU backend: one compiled kernel that interprets lowered programs."""
 
-from logitsieve.backends.cpu.calls import logprobs, pick, pick_one, score
+from logitsieve.backends.cpu.calls import logprobs, pick, pick_one, prepare, score
+from logitsieve.backends.cpu.loading import KernelError, fill_cache, start_loading
 
-__all__ = ["logprobs", "pick", "pick_one", "score"]
+__all__ = [
+    "KernelError",
+    "fill_cache",
+    "logprobs",
+    "pick",
+    "pick_one",
+    "prepare",
+    "score",
+    "start_loading",
+]

@@ -1,8 +1,8 @@
 """Describes a batch to the kernel as a table of jobs, and reads the results back."""
 
-import ctypes
 import functools
 import struct
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from logitsieve.backends.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Arra
 from logitsieve.backends.batch import Batch, Tallies, of_row
 from logitsieve.backends.cpu import layout, pool
 from logitsieve.backends.cpu.encoding import address_of_program
-from logitsieve.backends.cpu.entry import DONE
+from logitsieve.backends.cpu.loading import kernel_for
 from logitsieve.backends.cpu.workspace import enlarge, workspace_for
 from logitsieve.backends.outcome import TOSS, Scores
 from logitsieve.backends.program import Plan
@@ -26,10 +26,16 @@ _FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
 _HEADER, _COLUMNS = len(layout.Call.names()), len(layout.Job.names())
 _ONE_JOB = struct.Struct(f"{_HEADER}q2qQ{_COLUMNS - 3}q")  # The seed alone can pass 2**63.
 _PLAIN_JOB = struct.Struct(f"{_HEADER}q2qQq{8 * (_COLUMNS - 4)}x")  # Zeros after the step.
-_BYTE = np.dtype(np.uint8)
+_ANY_ROW = c_int64(layout.DONE)
+_OBJECT_HEADER = object.__basicsize__
 _NO_HISTORY = (0, 0, 0, 0, 0)
 
 Column = int | list[int] | Array
+
+
+def prepare(batch: Batch) -> None:
+    """Have the batch's kernel ready, or raise `KernelError`."""
+    kernel_for(_FORMATS[batch.logits.dtype][1])
 
 
 def pick(batch: Batch) -> Ids:
@@ -40,10 +46,10 @@ def pick_one(row: Array, plan: Plan, seed: int, step: int) -> int:
     """`pick` for one row and a plain plan. A negative result means: take the long way."""
     storage, precision = _FORMATS[row.dtype]
     workspace = workspace_for(len(row), precision)
-    header = (0, 1, 0, len(row), storage, layout.PICK, TOSS, 0, 0)
+    header = (0, 1, _address(row), 0, len(row), storage, layout.PICK, TOSS, 0, 0)
     program = address_of_program(plan)
     _PLAIN_JOB.pack_into(workspace.table, 0, *header, layout.DRAW, program, seed, step)
-    workspace.run(row.view(_BYTE), workspace.table_address, workspace.address, DONE)
+    workspace.run(workspace.table_address, workspace.address, _ANY_ROW)
     return workspace.table[_HEADER]  # Still DRAW, if the workspace was too small.
 
 
@@ -85,6 +91,7 @@ def _run(
     header = (
         0,
         rows,
+        _address(batch.logits),
         batch.logits.strides[0],
         batch.vocabulary,
         storage,
@@ -119,19 +126,17 @@ def _run(
 
 def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -> None:
     """`held` is here so that it outlives a helper thread, even if the caller is interrupted."""
-    first_row, address = batch.logits[0].view(_BYTE), _address(table)
+    address = c_int64(_address(table))
     workspace = workspace_for(batch.vocabulary, precision)
-    row = workspace.run(first_row, address, workspace.address, DONE)
-    while row != DONE:
+    row = workspace.run(address, workspace.address, _ANY_ROW)
+    while row != layout.DONE:
         workspace = enlarge(workspace)
-        row = workspace.run(first_row, address, workspace.address, row)
+        row = workspace.run(address, workspace.address, c_int64(row))
 
 
 def _address(array: Array) -> int:
-    try:  # Three times as fast as asking NumPy, but only for arrays that are writable and whole.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    """`array.ctypes.data`, without its 2 µs: NumPy's C interface makes it the first field."""
+    return c_void_p.from_address(id(array) + _OBJECT_HEADER).value or 0
 
 
 def _fill(table: Ids, header: tuple[int, ...], columns: tuple[Column, ...]) -> None:

@@ -1,15 +1,6 @@
 """The structs that Python fills in and the kernel reads. A field that names data is an address."""
 
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.memory import (
-    Doubles,
-    Int32s,
-    Int64s,
-    Struct,
-    UInt16s,
-    address_of,
-    caster,
-)
+from logitsieve.backends.cpu.structs import Cells, Doubles, Int32s, Int64s, Singles, Struct, UInt16s
 
 # How a row's logits are stored.
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
@@ -22,6 +13,9 @@ BEFORE, AFTER = 0, 1
 
 DRAW = -1
 """As a job's token: draw one."""
+
+DONE = -1
+"""As the row to start from: take the next free one. As the kernel's result: no rows are left."""
 
 # Places in a job's `out` for SCORE. Then come the feedback slots, and for each of the `top`
 # tokens its id, logit and log-probability.
@@ -96,6 +90,8 @@ class Call(Struct):
     next_row: int
     """Threads take rows by incrementing this."""
     rows: int
+    logits: int
+    """The address of the first row."""
     stride: int
     """The bytes from one row's logits to the next."""
     vocabulary: int
@@ -106,11 +102,51 @@ class Call(Struct):
     slots: int
 
 
-instruction_at, job_at, call_at = caster(Instruction), caster(Job), caster(Call)
+class Row(Struct):
+    """A thread's view of the row that it is working on. `kernels/row.py` explains it."""
+
+    vocabulary: int
+    single: int
+    """Whether cells are float32."""
+    lowest: float
+    """The lowest finite cell."""
+    out_of_room: int
+    """Set when a list outgrows `capacity`. The row is then run again with more."""
+
+    blocks: int
+    homes: Int64s
+    """The address of each block: in the caller's row, or in `scratch`."""
+    scratch: Cells
+    peaks: Cells
+    """Padded with -inf to whole blocks, so that it can be read like a row."""
+    reaches: Singles
+    """For the race: how much noise can add to a score in each block."""
+    spare: Cells
+    """Two blocks for passing use."""
+    nothing: Cells
+    """A block of -inf, the home of every block that has been emptied."""
+    low: float
+    high: float
+    divisor: float
+    """The product of `divisors`."""
+    divisions: int
+    divisors: Doubles
+
+    size: int
+    capacity: int
+    short: int
+    """This many survivors are best moved to the head altogether."""
+    ids: Int32s
+    values: Doubles
+    weights: Doubles
+    """Beside the head during a cut, and otherwise free for passing use."""
+
+    # An edit's hash table, from token id to amount.
+    slots: int
+    entries: int
+    keys: Int32s
+    amounts: Doubles
+
+
 INSTRUCTION_BYTES, PROGRAM_BYTES = Instruction.size_in_bytes(), Program.size_in_bytes()
 JOB_BYTES, CALL_BYTES = Job.size_in_bytes(), Call.size_in_bytes()
-
-
-@kernel
-def instruction(job: Job, index: int) -> Instruction:
-    return instruction_at(address_of(job.program) + PROGRAM_BYTES + index * INSTRUCTION_BYTES)

@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
-
 LOGITS_PER_THREAD = 2**20
 """Waking a thread takes about as long as reading this many logits."""
 _MOST_THREADS = 256
@@ -23,12 +21,12 @@ if hasattr(os, "register_at_fork"):  # A child process has none of its parent's 
 
 
 def thread_limit() -> int:
-    text = os.environ.get("LOGITSIEVE_THREADS")
-    if not text:
-        return int(numba.config.NUMBA_NUM_THREADS)  # The cores this process may use, by default.
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ValueError(f"LOGITSIEVE_THREADS must be an integer >= 1, not {text!r}")
-    return int(text)
+    for name in ("LOGITSIEVE_THREADS", "NUMBA_NUM_THREADS"):
+        if text := os.environ.get(name):
+            if not text.strip().isdecimal() or int(text) < 1:
+                raise ValueError(f"{name} must be an integer >= 1, not {text!r}")
+            return int(text)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def share(work: Callable[[], None], rows: int, vocabulary: int) -> None:

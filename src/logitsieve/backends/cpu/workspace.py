@@ -2,13 +2,13 @@
 
 import struct
 import threading
+from ctypes import c_int64
 from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.cpu.entry import entry_for
-from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES
-from logitsieve.backends.cpu.row import Row
+from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, Row
+from logitsieve.backends.cpu.loading import kernel_for
 from logitsieve.limits import MAX_STAGES
 from logitsieve.stream import BLOCK
 
@@ -28,7 +28,7 @@ def usual_capacity(vocabulary: int) -> int:
 class Workspace:
     def __init__(self, vocabulary: int, precision: np.dtype[Any], capacity: int) -> None:
         self.vocabulary, self.precision, self.capacity = vocabulary, precision, capacity
-        self.run = entry_for(precision)
+        self.run = kernel_for(precision).run
         blocks, cell = -(-vocabulary // BLOCK), precision.itemsize
         sizes = {
             "nothing": BLOCK * cell,
@@ -56,7 +56,8 @@ class Workspace:
             # This follows the vocabulary and not the capacity, which differs between threads.
             "short": usual_capacity(vocabulary) // 2,
         }
-        self.address = base = self.memory.ctypes.data
+        base = self.memory.ctypes.data
+        self.address = c_int64(base)
         end = base + Row.size_in_bytes()
         for name, size in sizes.items():
             fields[name] = start = _round_up(end, _CACHE_LINE)
@@ -69,7 +70,7 @@ class Workspace:
 
         # The table of a call with one row, which is not worth making anew each time.
         table = np.empty((CALL_BYTES + JOB_BYTES) // 8, np.int64)
-        self.table, self.table_address = table.data, table.ctypes.data
+        self.table, self.table_address = table.data, c_int64(table.ctypes.data)
 
 
 class _Local(threading.local):

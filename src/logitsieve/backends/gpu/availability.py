@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from logitsieve.background import import_whole
 from logitsieve.extras import MissingExtraError, require
 
 OLDEST_CAPABILITY = (8, 0)
@@ -18,7 +19,7 @@ def is_interpreted() -> bool:
 def obstacle(device: Any = None) -> str | None:
     """What keeps the kernels from running on a device, or on the current one."""
     try:
-        torch, triton = require("torch", "gpu"), require("triton", "gpu")
+        torch, triton = (require(name, "gpu", import_whole) for name in ("torch", "triton"))
     except MissingExtraError as error:
         return str(error)
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):

@@ -7,12 +7,13 @@ minus the logit. Either way the first tokens of the order fill an interval of lo
 import math
 from typing import NamedTuple
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.measure import count_between, mass_between
-from logitsieve.backends.cpu.memory import advance
-from logitsieve.backends.cpu.row import INF, Row, above, logit_of, top_cell
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import advance
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.measure import count_between, mass_between
+from logitsieve.backends.cpu.kernels.row import INF, above, logit_of, top_cell
+from logitsieve.backends.cpu.layout import Row
 
 BY_RANK = INF
 """As a centre: order by falling logit."""

@@ -4,15 +4,19 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import Instruction, Job
-from logitsieve.backends.cpu.measure import count_between, mass_between, tail_weights, weigh_head
-from logitsieve.backends.cpu.memory import advance
-from logitsieve.backends.cpu.noise import block_noise, find_reaches, own_uniform
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import advance
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.measure import (
+    count_between,
+    mass_between,
+    tail_weights,
+    weigh_head,
+)
+from logitsieve.backends.cpu.kernels.noise import block_noise, find_reaches, own_uniform
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     above,
     best_token,
     block_of,
@@ -22,7 +26,7 @@ from logitsieve.backends.cpu.row import (
     top_cell,
     window,
 )
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.layout import Instruction, Job, Row
 
 FEW = 64
 """For a head this short, bounding every block's noise costs more than it saves."""

@@ -14,7 +14,8 @@ import numpy as np
 from llvmlite import ir
 from numba import float64, int64
 
-from logitsieve.backends.cpu.vectors import (
+from logitsieve.backends.cpu.constants import BLOCK, PEAK, SHARPNESS, WIDTH
+from logitsieve.backends.cpu.jit.vectors import (
     DOUBLE,
     INT32,
     INT64,
@@ -26,8 +27,6 @@ from logitsieve.backends.cpu.vectors import (
     loop,
     on_block,
 )
-from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
-from logitsieve.stream import BLOCK
 
 
 @on_block(float64, int64)

@@ -4,13 +4,7 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import Job
-from logitsieve.backends.cpu.memory import advance
-from logitsieve.backends.cpu.row import INF, Row
-from logitsieve.backends.cpu.vectors import INT32, LANES, SINGLE, Block, Vector, on_block
-from logitsieve.stream import (
+from logitsieve.backends.cpu.constants import (
     BLOCK,
     BLOCK_NOISE,
     COIN,
@@ -20,6 +14,12 @@ from logitsieve.stream import (
     TOKEN_NOISE,
     WORD,
 )
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import advance
+from logitsieve.backends.cpu.jit.vectors import INT32, LANES, SINGLE, Block, Vector, on_block
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.row import INF
+from logitsieve.backends.cpu.layout import Job, Row
 
 u32, u64 = np.uint32, np.uint64
 

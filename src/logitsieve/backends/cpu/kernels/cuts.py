@@ -2,21 +2,29 @@
 
 import math
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.bracket import BY_RANK, Goal
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import Instruction
-from logitsieve.backends.cpu.measure import (
+from logitsieve.backends.cpu.constants import (
+    BLOCK,
+    COLDEST,
+    FLAT_CURVE,
+    LARGEST_TOP,
+    STEEPEST_DROP,
+    ZIPF_SAMPLE,
+    Kind,
+    Rule,
+)
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.bracket import BY_RANK, Goal
+from logitsieve.backends.cpu.kernels.measure import (
     count_between,
     count_from,
     deviation,
     moments,
     total_mass,
 )
-from logitsieve.backends.cpu.prefix import count_goal, keep_best, keep_prefix, list_best
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_best, keep_prefix, list_best
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     above,
     block_of,
     divide,
@@ -29,12 +37,8 @@ from logitsieve.backends.cpu.row import (
     top_logit,
     window,
 )
-from logitsieve.backends.cpu.sequences import is_listed_alone
-from logitsieve.stages.feedback import STEEPEST_DROP, ZIPF_SAMPLE
-from logitsieve.stages.op import Kind, Rule
-from logitsieve.stages.rank import FLAT_CURVE
-from logitsieve.stages.scale import COLDEST, LARGEST_TOP
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.kernels.sequences import is_listed_alone
+from logitsieve.backends.cpu.layout import Instruction, Row
 
 TEMPERATURE, DYNAMIC = int(Rule.TEMPERATURE), int(Rule.DYNAMIC)
 TOP_K, TOP_P, TYPICAL = int(Rule.TOP_K), int(Rule.TOP_P), int(Rule.TYPICAL)

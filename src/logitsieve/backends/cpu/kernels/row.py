@@ -14,72 +14,22 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.memory import (
-    Cells,
-    Doubles,
-    Int32s,
-    Int64s,
-    Singles,
-    Struct,
+from logitsieve.backends.cpu.constants import BLOCK, EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import (
     address_of,
     advance,
     caster_like,
     cells_at,
     lowest_set_bit,
 )
-from logitsieve.stages.rowmath import EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.layout import Row
+from logitsieve.backends.cpu.structs import Cells
 
 INF = math.inf
 MODERATE = 1e32
 """Within this factor of 1, a divisor is safe in float32 arithmetic."""
-
-
-class Row(Struct):
-    vocabulary: int
-    single: int
-    """Whether cells are float32."""
-    lowest: float
-    """The lowest finite cell."""
-    out_of_room: int
-    """Set when a list outgrows `capacity`. The row is then run again with more."""
-
-    blocks: int
-    homes: Int64s
-    """The address of each block: in the caller's row, or in `scratch`."""
-    scratch: Cells
-    peaks: Cells
-    """Padded with -inf to whole blocks, so that it can be read like a row."""
-    reaches: Singles
-    """For the race: how much noise can add to a score in each block."""
-    spare: Cells
-    """Two blocks for passing use."""
-    nothing: Cells
-    """A block of -inf, the home of every block that has been emptied."""
-    low: float
-    high: float
-    divisor: float
-    """The product of `divisors`."""
-    divisions: int
-    divisors: Doubles
-
-    size: int
-    capacity: int
-    short: int
-    """This many survivors are best moved to the head altogether."""
-    ids: Int32s
-    values: Doubles
-    weights: Doubles
-    """Beside the head during a cut, and otherwise free for passing use."""
-
-    # An edit's hash table, from token id to amount.
-    slots: int
-    entries: int
-    keys: Int32s
-    amounts: Doubles
-
 
 row_at = caster_like(Row)
 
@@ -105,7 +55,9 @@ def gap(value: float, top: float) -> float:
 
 @kernel
 def above(value: float) -> float:
-    return float(np.nextafter(value, INF))
+    """The next float64 up. Numba's `nextafter` would tie the kernel to Numba's own library."""
+    bits = np.float64(value + 0.0).view(np.int64)  # Adding zero turns -0.0 into 0.0.
+    return value if value == INF else np.int64(bits + (1 if bits >= 0 else -1)).view(np.float64)
 
 
 @kernel
@@ -122,7 +74,9 @@ def round_up(row: Row, cell: float) -> float:
     if not row.single:
         return cell
     near = np.float32(cell)
-    return np.float64(near if near >= cell else np.nextafter(near, np.float32(INF)))
+    if near < cell:
+        near = np.int32(np.float32(near).view(np.int32) + (1 if cell > 0 else -1)).view(np.float32)
+    return np.float64(near)
 
 
 @kernel

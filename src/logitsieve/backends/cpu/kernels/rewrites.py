@@ -4,15 +4,14 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.edits import REPETITION
-from logitsieve.backends.cpu.layout import Instruction, Job, instruction
-from logitsieve.backends.cpu.measure import LOG2_E, least_weighty, tail_weights, total_mass
-from logitsieve.backends.cpu.memory import Cells, advance
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.constants import BLOCK, PEAK, SHARPNESS, WIDTH, Fault, Kind, Rule
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import advance
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.edits import REPETITION
+from logitsieve.backends.cpu.kernels.measure import LOG2_E, least_weighty, tail_weights, total_mass
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     affine,
     block_of,
     copy_to_head,
@@ -26,11 +25,10 @@ from logitsieve.backends.cpu.row import (
     top_cell,
     top_logit,
 )
-from logitsieve.backends.cpu.summary import keep_allowed, read_block
-from logitsieve.backends.outcome import Fault
-from logitsieve.stages.feedback import PEAK, SHARPNESS, WIDTH
-from logitsieve.stages.op import Kind, Rule
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.kernels.sequences import instruction
+from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block
+from logitsieve.backends.cpu.layout import Instruction, Job, Row
+from logitsieve.backends.cpu.structs import Cells
 
 ALLOW, GUIDANCE, ADAPTIVE_P = int(Rule.ALLOW), int(Rule.GUIDANCE), int(Rule.ADAPTIVE_P)
 NEGATIVE_NAN, NEGATIVE_INFINITE = int(Fault.NEGATIVE_NAN), int(Fault.NEGATIVE_INFINITE)

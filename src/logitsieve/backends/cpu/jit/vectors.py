@@ -12,13 +12,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
+from numba.core.registry import cpu_target
 
-from logitsieve.backends.cpu.compiling import native
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.jit.functions import native
 
 # On a processor without 512-bit registers, wider vectors only make LLVM spill and shuffle.
-LANES = 16 if "+avx512f" in get_host_cpu_features() else 8
+LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 _UNROLL = 4
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 INT32, INT64 = ir.IntType(32), ir.IntType(64)

@@ -2,11 +2,11 @@
 
 import math
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.constants import BLOCK, LARGEST
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     block_of,
     gap,
     logit_of,
@@ -15,8 +15,7 @@ from logitsieve.backends.cpu.row import (
     top_cell,
     window,
 )
-from logitsieve.stages.rowmath import LARGEST
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.layout import Row
 
 LOG2_E = 1 / math.log(2)
 

@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import BRAIN, NATIVE
-from logitsieve.backends.cpu.memory import Cells, UInt16s, address_of, advance, cells_at, uint16s_at
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import address_of, advance, cells_at, uint16s_at
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     block_of,
     drop_removed,
     empty_block,
@@ -18,7 +17,8 @@ from logitsieve.backends.cpu.row import (
     open_window,
     rehome,
 )
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.layout import BRAIN, NATIVE, Row
+from logitsieve.backends.cpu.structs import Cells, UInt16s
 
 BITS = 16
 """Masks are read 16 bits at a time, which on a little-endian processor keeps the bits in order."""

@@ -4,7 +4,7 @@ Numba's arrays and records would do, but they compile slowly and cannot point at
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
@@ -17,62 +17,19 @@ from numba.extending import (
     register_model,
 )
 
+from logitsieve.backends.cpu.structs import (
+    FIELD_BYTES,
+    Cells,
+    Doubles,
+    Int32s,
+    Int64s,
+    Pointer,
+    Singles,
+    Struct,
+    UInt16s,
+)
+
 _T = TypeVar("_T")
-
-FIELD_BYTES = 8
-
-
-class Pointer(Generic[_T]):
-    """Stands for a C pointer in annotations."""
-
-    element: ClassVar[Any]
-
-    def __getitem__(self, index: int) -> _T:
-        raise NotImplementedError
-
-    def __setitem__(self, index: int, value: _T) -> None:
-        raise NotImplementedError
-
-
-class Cells(Pointer[float]):
-    """Logits at the row's working precision: float64 for float64 input, else float32."""
-
-
-class Singles(Pointer[float]):
-    element = types.float32
-
-
-class Doubles(Pointer[float]):
-    element = types.float64
-
-
-class UInt16s(Pointer[int]):
-    element = types.uint16
-
-
-class Int32s(Pointer[int]):
-    element = types.int32
-
-
-class Int64s(Pointer[int]):
-    element = types.int64
-
-
-class Struct:
-    """Base of a struct. Every annotated field takes 8 bytes, in the order written."""
-
-    @classmethod
-    def names(cls) -> tuple[str, ...]:
-        return tuple(cls.__annotations__)
-
-    @classmethod
-    def format(cls) -> str:
-        """The layout, as the `struct` module writes it."""
-        return "".join("d" if kind is float else "q" for kind in cls.__annotations__.values())
-
-    @classmethod
-    def size_in_bytes(cls) -> int:
-        return FIELD_BYTES * len(cls.__annotations__)
 
 
 class _StructType(types.Type):
@@ -88,7 +45,7 @@ def _numba_type(declared: Any, precision: Any) -> Any:
     if issubclass(declared, Struct):
         return _StructType(declared, precision)
     if issubclass(declared, Pointer):
-        return types.CPointer(precision if declared is Cells else declared.element)
+        return types.CPointer(precision if declared is Cells else getattr(types, declared.element))
     return {int: types.int64, float: types.float64}[declared]
 
 

@@ -4,11 +4,30 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu import blocks
-from logitsieve.backends.cpu.bracket import BY_RANK
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.cuts import cut, cut_top, scale
-from logitsieve.backends.cpu.edits import edit
+from logitsieve.backends.cpu.constants import BLOCK, FAULTS, TOSS, Fault, Kind
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import address_of, advance, cells_at, doubles_at
+from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.bracket import BY_RANK
+from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
+from logitsieve.backends.cpu.kernels.edits import edit
+from logitsieve.backends.cpu.kernels.measure import total_mass
+from logitsieve.backends.cpu.kernels.noise import coin
+from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix
+from logitsieve.backends.cpu.kernels.race import draw_token
+from logitsieve.backends.cpu.kernels.rewrites import rewrite
+from logitsieve.backends.cpu.kernels.row import (
+    INF,
+    block_of,
+    gap,
+    logit_of,
+    logit_of_token,
+    spill,
+    top_cell,
+    top_logit,
+)
+from logitsieve.backends.cpu.kernels.sequences import instruction
+from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block, summarise
 from logitsieve.backends.cpu.layout import (
     DRAW,
     LEARNED,
@@ -19,29 +38,8 @@ from logitsieve.backends.cpu.layout import (
     WHOLE_ROW,
     Call,
     Job,
-    instruction,
-)
-from logitsieve.backends.cpu.measure import total_mass
-from logitsieve.backends.cpu.memory import address_of, advance, cells_at, doubles_at
-from logitsieve.backends.cpu.noise import coin
-from logitsieve.backends.cpu.prefix import count_goal, keep_prefix
-from logitsieve.backends.cpu.race import draw_token
-from logitsieve.backends.cpu.rewrites import rewrite
-from logitsieve.backends.cpu.row import (
-    INF,
     Row,
-    block_of,
-    gap,
-    logit_of,
-    logit_of_token,
-    spill,
-    top_cell,
-    top_logit,
 )
-from logitsieve.backends.cpu.summary import keep_allowed, read_block, summarise
-from logitsieve.backends.outcome import FAULTS, TOSS, Fault
-from logitsieve.stages.op import Kind
-from logitsieve.stream import BLOCK
 
 SCALE, CEILING, EDIT, REWRITE = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT, Kind.REWRITE))
 NAN, INFINITE, ALL_MASKED = map(int, (Fault.NAN, Fault.INFINITE, Fault.ALL_MASKED))

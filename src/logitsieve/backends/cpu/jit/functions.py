@@ -18,9 +18,6 @@ from numba.extending import intrinsic
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Kernels allocate nothing and hold only pointers, so they need no reference counting (NRT).
-ENTRY_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
 
 class _LinkOnlyLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
@@ -30,9 +27,11 @@ class _LinkOnlyLibrary(JITCodeLibrary):
         self._finalized = True
 
 
-def _translate(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
+def translate(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
+    """Numba's result for a function: its signature, and a library of LLVM code to link with."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    # Kernels allocate nothing and hold only pointers, so they need no reference counting (NRT).
     flags.nrt, flags.error_model = False, "numpy"
     typing, target = cpu_target.typing_context, cpu_target.target_context
     library = _LinkOnlyLibrary(target.codegen(), function.__name__)
@@ -52,12 +51,12 @@ def native(function: Callable[..., Any], typer: Callable[..., Any]) -> Callable[
 
 def kernel(function: _F) -> _F:
     """Make a function callable from compiled code, and only from there."""
-    translate = functools.cache(functools.partial(_translate, function))
+    translated = functools.cache(functools.partial(translate, function))
 
     def typer(_: Any, *given: Any) -> Any:
         # Every integer becomes an int64, or each mix of widths would be compiled apart.
         kinds = (types.int64 if isinstance(kind, types.Integer) else kind for kind in given)
-        result = translate(tuple(map(types.unliteral, kinds)))
+        result = translated(tuple(map(types.unliteral, kinds)))
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             context.add_linking_libs([result.library])

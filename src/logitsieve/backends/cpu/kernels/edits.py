@@ -6,19 +6,18 @@ those tokens to the head, and then goes through the head once.
 
 import math
 
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import Instruction, Job
-from logitsieve.backends.cpu.memory import address_of, int64s_at
-from logitsieve.backends.cpu.row import INF, Row, affine, drop_removed, take
-from logitsieve.backends.cpu.sequences import (
+from logitsieve.backends.cpu.constants import LARGEST, Rule
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import address_of, int64s_at
+from logitsieve.backends.cpu.kernels.row import INF, affine, drop_removed, take
+from logitsieve.backends.cpu.kernels.sequences import (
     history_matches,
     is_listed_alone,
     seen_length,
     token_back,
     tokens_since_breaker,
 )
-from logitsieve.stages.op import Rule
-from logitsieve.stages.rowmath import LARGEST
+from logitsieve.backends.cpu.layout import Instruction, Job, Row
 
 REPETITION, FREQUENCY = int(Rule.REPETITION), int(Rule.FREQUENCY)
 PRESENCE, BIAS = int(Rule.PRESENCE), int(Rule.BIAS)

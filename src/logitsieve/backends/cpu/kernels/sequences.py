@@ -1,7 +1,15 @@
-"""Reading a row's history, and the runs of ids that an op lists."""
+"""Reading a job: its instructions, its history, and the runs of ids that an op lists."""
 
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.layout import Instruction, Job
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.jit.memory import address_of, caster
+from logitsieve.backends.cpu.layout import INSTRUCTION_BYTES, PROGRAM_BYTES, Instruction, Job
+
+instruction_at = caster(Instruction)
+
+
+@kernel
+def instruction(job: Job, index: int) -> Instruction:
+    return instruction_at(address_of(job.program) + PROGRAM_BYTES + index * INSTRUCTION_BYTES)
 
 
 @kernel

@@ -1,6 +1,8 @@
 """Keeping the first tokens of an order, without sorting."""
 
-from logitsieve.backends.cpu.bracket import (
+from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.kernels.bracket import (
     BY_RANK,
     Goal,
     Span,
@@ -9,12 +11,9 @@ from logitsieve.backends.cpu.bracket import (
     key_of,
     split_tie,
 )
-from logitsieve.backends.cpu.compiling import kernel
-from logitsieve.backends.cpu.measure import weigh_head
-from logitsieve.backends.cpu.memory import Doubles
-from logitsieve.backends.cpu.row import (
+from logitsieve.backends.cpu.kernels.measure import weigh_head
+from logitsieve.backends.cpu.kernels.row import (
     INF,
-    Row,
     best_token,
     close_tail,
     copy_to_head,
@@ -27,7 +26,8 @@ from logitsieve.backends.cpu.row import (
     top_logit,
     window,
 )
-from logitsieve.stream import BLOCK
+from logitsieve.backends.cpu.layout import Row
+from logitsieve.backends.cpu.structs import Doubles
 
 
 @kernel

@@ -1,0 +1,28 @@
+"""All that the kernels take from the rest of the package.
+
+The cache's key holds these values, so it need not hold the files that they come from.
+"""
+
+from logitsieve.backends.outcome import FAULTS, TOSS, Fault
+from logitsieve.stages.feedback import PEAK, SHARPNESS, STEEPEST_DROP, WIDTH, ZIPF_SAMPLE
+from logitsieve.stages.op import Kind, Rule
+from logitsieve.stages.rank import FLAT_CURVE
+from logitsieve.stages.rowmath import EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
+from logitsieve.stages.scale import COLDEST, LARGEST_TOP
+from logitsieve.stream import (
+    BLOCK,
+    BLOCK_NOISE,
+    COIN,
+    KEY_STEPS,
+    MULTIPLIERS,
+    ROUNDS,
+    TOKEN_NOISE,
+    WORD,
+)
+
+__all__ = [
+    "BLOCK", "BLOCK_NOISE", "COIN", "COLDEST", "EDGE", "FAULTS", "FLAT_CURVE", "KEY_STEPS",
+    "LARGEST", "LARGEST_TOP", "MOST_EXCESS", "MULTIPLIERS", "PEAK", "ROUNDS", "SHARPNESS", "SHRINK",
+    "SQUEEZE", "STEEPEST_DROP", "TOKEN_NOISE", "TOSS", "WIDTH", "WORD", "ZIPF_SAMPLE", "Fault",
+    "Kind", "Rule",
+]  # fmt: skip

@@ -1,0 +1,34 @@
+"""The one function that Python calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from logitsieve.backends.cpu.jit.memory import caster, fetch_and_increment, int64s_at
+from logitsieve.backends.cpu.kernels.interpreter import run_row
+from logitsieve.backends.cpu.kernels.row import row_at
+from logitsieve.backends.cpu.layout import CALL_BYTES, DONE, JOB_BYTES, Call, Job
+
+call_at, job_at = caster(Call), caster(Job)
+
+
+def entry_for(precision: np.dtype[Any]) -> Callable[[int, int, int], int]:
+    cell = precision.type
+
+    def run_rows(table: int, workspace: int, index: int) -> int:
+        """Run rows until none is left, or return the one that needs a larger workspace."""
+        call, row = call_at(table), row_at(workspace, cell(0))
+        while True:
+            if index == DONE:
+                index = fetch_and_increment(int64s_at(table))
+            if index >= call.rows:
+                return DONE
+            job = job_at(table + CALL_BYTES + index * JOB_BYTES)
+            row.out_of_room = 0
+            token = run_row(row, call, job, call.logits + index * call.stride)
+            if row.out_of_room:
+                return index
+            job.token, index = token, DONE
+
+    return run_rows
