@@ -3,6 +3,7 @@
 The interpreter runs a program as one thread, so a missing barrier changes nothing there. This
 fails any access outside the launch's tensors, any two accesses to one element (not both reads or
 both atomic) with no barrier between them, and any such two from different programs.
+It also fails a kind of load that the interpreter gets right and Triton's compiler does not.
 """
 
 import numpy as np
@@ -86,10 +87,17 @@ def install(patch):
             _spoil(arguments[executor.arg_names.index("scratch")])
         watcher.start_launch(arguments)
 
+    def load(_, pointers, mask, fill, *__):
+        watcher.access(READ, pointers, mask)
+        if fill is not None and fill.data.dtype.kind == "i" and fill.data.itemsize < 4:
+            assert fill.data.min() >= 0, (
+                "compiled, this fill's sign would spill into its neighbours"
+            )
+
     before(interpreter.GridExecutor, "__call__", start_launch)
     before(builder, "set_grid_idx", lambda *_: watcher.start_program())
     before(builder, "create_barrier", lambda *_: watcher.barrier())
-    before(builder, "create_masked_load", lambda _, at, mask, *__: watcher.access(READ, at, mask))
+    before(builder, "create_masked_load", load)
     before(builder, "create_masked_store", lambda *a: watcher.access(WRITE, a[1], a[3]))
     before(builder, "create_atomic_rmw", lambda *a: watcher.access(ATOMIC, a[2], a[4]))
     return watcher

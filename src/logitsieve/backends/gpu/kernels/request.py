@@ -60,8 +60,9 @@ def row_start(logits: tensor, index: tensor, stride: tensor, aligned: tl.constex
 def read_logits(logits: tensor, ids: tensor, live: tensor) -> tensor:
     """Logits as float32, or float64 if they are that; -inf where not `live`."""
     if logits.dtype.element_ty == tl.int16:  # bfloat16, which the interpreter widens inexactly.
-        bits = tl.load(logits + ids, live, -128).to(tl.int32) << 16
-        values = bits.to(tl.float32, bitcast=True)
+        # Triton miscompiles a negative fill for 16-bit integers: its sign spills into a neighbour.
+        bits = tl.load(logits + ids, live, 0).to(tl.int32) << 16
+        values = tl.where(live, bits.to(tl.float32, bitcast=True), -INF)
     elif logits.dtype.element_ty == tl.float16:
         values = tl.load(logits + ids, live, -INF).to(tl.float32)
     else:
