@@ -11,6 +11,8 @@ import logitsieve as ls
 INF = math.inf
 SHARES = np.log([0.4, 0.25, 0.2, 0.1, 0.05])
 
+FROZEN = "Temperature(1e-38)"
+
 
 @pytest.fixture(params=[np.float32, np.float64])
 def run(request, backend):
@@ -176,6 +178,10 @@ def test_xtc_below_certainty_is_a_mixture(backend):
         ([3e38, -3e38], "f4", "Temperature(0.5) | Typical(0.9)", [1, 0]),
         ([1e308, 9e307, -1e308], "f8", "Temperature(1e-30)", [1, 0, 0]),
         ([1e308, 9e307], "f8", " | ".join(["Temperature(0.001)"] * 5), [1, 0]),
+        ([1.797e308, 1.7968e308], "f8", f"Temperature(0.2) | {FROZEN} | Temperature(1e-6)", [1, 0]),
+        ([-1.797e308, -1.7968e308], "f8", f"{FROZEN} | {FROZEN} | {FROZEN}", [0, 1]),
+        ([1.797e308, 1.7968e308], "f8", "LogitBias({0: 1}) | Temperature(1.0001)", [1, 0]),
+        ([0, -2e300, -1e300], "f8", f"{FROZEN} | {FROZEN} | {FROZEN} | Ban([0])", [0, 0, 1]),
         ([-1e308, -9e307], "f8", "Temperature(0.1) | TopP(0.9)", [0, 1]),
         ([-3, -2], "f4", "RepetitionPenalty(1e308)", [0, 1]),
         ([2, 3], "f4", "RepetitionPenalty(1e-308)", [0, 1]),

@@ -10,10 +10,10 @@ from logitsieve.chain import Floats
 
 LARGEST = sys.float_info.max
 
-# Results past EDGE are squeezed, on a log scale, into what is left of float64's range. They keep
-# their order, and any two of them are so far apart that softmax gives the formula's limit.
+# What a logit grows by past EDGE is squeezed, on a log scale, into the rest of float64's range.
+# Results keep their order, and any two are so far apart that softmax gives the formula's limit.
 EDGE = 0.999 * LARGEST
-SQUEEZE = (LARGEST - EDGE) / 1024
+SQUEEZE = 1 / 1024
 MOST_EXCESS = 1000.0
 SHRINK = 2.0**-520  # Applied twice, it brings an overflowed result back into range.
 
@@ -35,11 +35,13 @@ def affine(
         result += plus * repeats
         overflowed = ~(removed | ((result >= -EDGE) & (result <= EDGE)))
         if overflowed.any():
+            # A logit that is past the edge already is its own edge, so it is not squeezed twice.
+            edge = np.maximum(np.abs(x), EDGE)
             small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
-            excess = np.minimum(np.log(np.abs(small) / (EDGE * SHRINK * SHRINK)), MOST_EXCESS)
-            squeezed = np.sign(small) * (EDGE + SQUEEZE * excess)
+            excess = np.minimum(np.log(np.abs(small) / (edge * SHRINK * SHRINK)), MOST_EXCESS)
+            squeezed = np.sign(small) * (edge + (LARGEST - edge) * SQUEEZE * excess)
             rescued = np.where(excess > 0, squeezed, small / SHRINK / SHRINK)
-            result = np.where(overflowed, rescued, result)
+            result = np.where(np.abs(result) <= edge, result, rescued)
     result[removed] = -np.inf
     return result
 

@@ -37,13 +37,13 @@ row_at = caster_like(Row)
 @kernel
 def affine(x: float, times: float, over: float, plus: float, repeats: float) -> float:
     """`rowmath.affine`, for one finite logit."""
-    result = x * times / over + plus * repeats
-    if abs(result) <= EDGE:
+    result, edge = x * times / over + plus * repeats, max(abs(x), EDGE)
+    if abs(result) <= edge:
         return result
     small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
-    excess = math.log(abs(small) / (EDGE * SHRINK * SHRINK))
+    excess = math.log(abs(small) / (edge * SHRINK * SHRINK))
     if excess > 0:
-        return math.copysign(EDGE + SQUEEZE * min(excess, MOST_EXCESS), small)
+        return math.copysign(edge + (LARGEST - edge) * SQUEEZE * min(excess, MOST_EXCESS), small)
     return small / SHRINK / SHRINK
 
 

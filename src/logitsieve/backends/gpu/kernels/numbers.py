@@ -58,12 +58,13 @@ def affine(x: tensor, times: tensor, over: tensor, plus: tensor, repeats: tensor
     """`x * times / over + plus * repeats` without overflow. A removed token stays removed."""
     result = x * times / over + plus * repeats
     removed = (x == -INF) | (plus == -INF)
-    overflowed = ~(removed | (tl.abs(result) <= double(EDGE)))
+    edge = tl.maximum(tl.abs(x), double(EDGE))
+    overflowed = ~(removed | (tl.abs(result) <= edge))
     if tl.max(overflowed.to(tl.int32)) > 0:
         shrink = double(SHRINK)
         small = x * shrink * (times * shrink / over) + plus * shrink * (repeats * shrink)
-        excess = tl.minimum(tl.log(tl.abs(small) / (shrink * EDGE * shrink)), MOST_EXCESS)
-        squeezed = excess * SQUEEZE + EDGE
+        excess = tl.minimum(tl.log(tl.abs(small) / (edge * shrink * shrink)), MOST_EXCESS)
+        squeezed = edge + (double(LARGEST) - edge) * SQUEEZE * excess
         squeezed = tl.where(small < 0, -squeezed, squeezed)
         rescued = tl.where(excess > 0, squeezed, small / shrink / shrink)
         result = tl.where(overflowed, rescued, result)
