@@ -137,15 +137,23 @@ def count_goal(centre: float, count: int, top: float) -> Goal:
 
 
 @kernel
-def _sift_down(heap: Doubles, root: int, size: int) -> None:
-    value = heap[root]
-    while 2 * root + 1 < size:
-        child = 2 * root + 1
-        child += child + 1 < size and heap[child + 1] < heap[child]
-        if heap[child] >= value:
-            break
-        heap[root], root = heap[child], child
-    heap[root] = value
+def _sort_falling(values: Doubles, spare: Doubles, count: int) -> None:
+    """A merge sort. It reads memory in order, and so keeps its pace on lists beyond the cache."""
+    source, target, width = values, spare, 1
+    while width < count:
+        for start in range(0, count, 2 * width):
+            middle, stop = min(start + width, count), min(start + 2 * width, count)
+            left, right = start, middle
+            while left < middle and right < stop:
+                takes_left = source[left] >= source[right]
+                target[left + right - middle] = max(source[left], source[right])
+                left, right = left + takes_left, right + 1 - takes_left
+            rest = left if left < middle else right
+            for place in range(left + right - middle, stop):
+                target[place], rest = source[rest], rest + 1
+        source, target, width = target, source, 2 * width
+    for place in range(count):
+        values[place] = source[place]
 
 
 @kernel
@@ -163,12 +171,7 @@ def list_best(row: Row, wanted: int) -> int:
         count += best[count] >= least
     row.size = size  # The copies were only borrowed.
 
-    for root in range(count // 2 - 1, -1, -1):
-        _sift_down(best, root, count)
-    for end in range(count - 1, 0, -1):
-        best[0], best[end] = best[end], best[0]
-        _sift_down(best, 0, end)
-
+    _sort_falling(best, row.amounts, 0 if row.out_of_room else count)
     listed = min(wanted, most)
     if listed > row.capacity:
         row.out_of_room, listed = 1, row.capacity
