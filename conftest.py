@@ -1,17 +1,20 @@
-"""`make test-gpu` reads this with only pytest, NumPy, torch and Triton installed."""
+"""`make test-gpu` reads this without Hypothesis, `make test-arm` without torch, and macOS without
+Triton.
+"""
 
 import importlib.util
 import os
 
 import numpy as np
 import pytest
-import torch
 
 import logitsieve as ls
 
 if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
-if not torch.cuda.is_available():
+if not importlib.util.find_spec("triton"):
+    collect_ignore_glob = ["src/logitsieve/backends/gpu/*", "src/logitsieve/mirror.py"]
+elif not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 if importlib.util.find_spec("hypothesis"):

@@ -57,27 +57,29 @@ def nudged(logits, chain, size):
         return dataclasses.replace(stage, **moved)
 
     wide = logits.astype(np.float64)
+    finite = np.where(wide > -np.inf, wide, 0)
     for sign in (1, -1):
         for place in range(len(chain)):
             yield wide, chain[:place] | nudge(chain[place], 1 + sign * size) | chain[place + 1 :]
-        finite = np.where(wide > -np.inf, wide, 0)
         yield wide * (1 - size * (1 + sign * np.sin(np.clip(finite, -99, 99) * 37)) / 2), chain
 
 
 def is_like_reference(call, seed, backend):
-    """Fails on a difference, but gives False where a near tie excuses it."""
+    """Fails on a difference, but gives False for the answer of a slightly nudged reference."""
     logits, chain, arguments = call
     before = logits.copy()
     exact = logits.dtype == np.float64
-    tolerance = 1e-9 if exact else 2e-5
     expected = observe(logits, chain, arguments, seed, "reference")
-    problem = difference(expected, observe(logits, chain, arguments, seed, backend), tolerance)
+    actual = observe(logits, chain, arguments, seed, backend)
     assert logits.tobytes() == before.tobytes()
-    if problem:
-        # The backends may part only where a comparison is next to a tie. Then a tiny nudge
-        # changes the reference's own answer.
-        for near in nudged(logits, chain, 1e-12 if exact else 1e-6):
-            if difference(expected, observe(*near, arguments, seed, "reference"), 1e-3):
-                return False
-    assert problem is None
-    return True
+    if not (problem := difference(expected, actual, 1e-9 if exact else 2e-5)):
+        return True
+    # The backends may part only where a comparison is next to a tie. Then a tiny nudge changes the
+    # reference's own answer, and the backend must give that other answer.
+    nearby = nudged(logits, chain, 1e-12 if exact else 1e-6)
+    answers = (observe(*near, arguments, seed, "reference") for near in nearby)
+    assert any(
+        difference(expected, answer, 1e-3) and not difference(answer, actual, 1e-3)
+        for answer in answers
+    ), f"{problem} must be the reference's, or a nudged reference's"
+    return False

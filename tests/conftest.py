@@ -1,7 +1,6 @@
 """The backends, and a tiny random model with a real tokenizer."""
 
 import pytest
-import torch
 
 CORPUS = [
     'The keeper said: "the lamp is lit".\n\nThe lamp turns. The sea is dark, the lamp is not.'
@@ -55,6 +54,7 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def make_model(tokenizer):
+    import torch
     import transformers
 
     def make(seed=0):

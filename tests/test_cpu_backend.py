@@ -1,8 +1,9 @@
 """The Numba backend against the reference."""
 
+import comparing
 import numpy as np
 import pytest
-from comparing import is_like_reference
+from comparing import is_like_reference, observe
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from strategies import calls
@@ -33,6 +34,62 @@ def test_random_chains(part, data, seed):
 @given(calls(extreme=True), seeds)
 def test_extreme_parameters_and_logits(call, seed):
     check_against_reference(call, seed)
+
+
+def test_a_near_tie_excuses_only_its_other_side(monkeypatch):
+    call = np.log([0.5, 0.25, 0.125, 0.125]), ls.parse("TopP(0.75)"), {}
+
+    def backend_that_runs(chain):
+        def pretend(logits, given, arguments, seed, backend):
+            return observe(
+                logits, chain if backend == "cpu" else given, arguments, seed, "reference"
+            )
+
+        monkeypatch.setattr(comparing, "observe", pretend)
+        return is_like_reference(call, 1, "cpu")
+
+    assert {backend_that_runs("TopK(2)"), backend_that_runs("TopK(3)")} == {True, False}
+    for garbage in ("TopK(1)", "Ban([0])", "TopK(3) | Temperature(1.1)"):
+        with pytest.raises(AssertionError, match="nudged"):
+            backend_that_runs(garbage)
+
+
+@st.composite
+def repetitive_texts(draw):
+    """Loops, quotes of earlier text and noise, long enough for the kernel to skip whole blocks."""
+    rng, text = np.random.default_rng(draw(st.integers(0, 2**32))), [0]
+    for _ in range(rng.integers(1, 6)):
+        length, back = rng.choice([1, 30, 129, 700]), rng.integers(1, len(text) + 1)
+        if rng.random() < 0.3:
+            text += rng.integers(0, rng.choice([2, 40]), length).tolist()
+        else:
+            text += np.resize(text[-min(back, rng.choice([1, 3, 50, 999])) :], length).tolist()
+    return text
+
+
+@given(repetitive_texts(), st.data())
+def test_repeats_in_long_texts(text, data):
+    split = data.draw(st.integers(0, len(text)))
+    stage = ls.DRY(
+        1e-3,
+        data.draw(st.sampled_from([1, 1.01, 1.75, 1e6, 1e30])),
+        data.draw(st.integers(0, 3)),
+        breakers=data.draw(st.sampled_from([[], [39], [(1, 0, 0, 1)]])),
+        window=data.draw(st.none() | st.integers(0, len(text))),
+        history=data.draw(st.sampled_from(["all", "generated"])),
+    )
+    given = {"prompt": text[:split], "generated": text[split:]}
+    found, expected = (
+        ls.logprobs(np.zeros(41), stage, backend=name, **given) for name in ("cpu", "reference")
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("chain", ["TopH(0.9, 10000000)", "TailFree(0.5)"])
+@pytest.mark.parametrize("size", [4097, 50_000])
+def test_cuts_that_sort_a_whole_row(chain, size):
+    logits = np.random.default_rng(size).normal(size=size)
+    assert is_like_reference((logits, ls.parse(chain), {}), 1, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,11 @@ def run_command(line):
     return result.stdout
 
 
-@pytest.mark.usefixtures("_sandbox", "gpu")
+@pytest.mark.usefixtures("_sandbox")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page):
+def test_examples_run(page, request):
+    if page.name == "gpu.md":
+        request.getfixturevalue("gpu")
     names = {}
     blocks = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', page.read_text(), re.M | re.S)
     for language, title, text in blocks:

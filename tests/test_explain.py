@@ -37,11 +37,11 @@ def test_each_token_has_its_fate():
 
 def test_it_shows_the_branch_taken_and_can_be_replayed():
     notes = set()
-    for report in ls.explain(np.tile(LOGITS, (20, 1)), "XTC(0.15, 0.5) | Greedy()"):
+    for report in ls.explain(np.tile(LOGITS, (20, 1)), "XTC(0.15, 0.5) | Greedy()", seed=1):
         notes.add((report.stages[0].note, report.token))
         counters = {"seed": report.seed, "step": report.step, "lane": report.lane}
         assert ls.sample(LOGITS, report.chain, **counters) == report.token
-    assert notes <= {("fired", 2), ("did not fire", 0)}
+    assert notes == {("fired", 2), ("did not fire", 0)}
 
 
 def test_it_converts_to_json():

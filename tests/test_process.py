@@ -1,17 +1,17 @@
-"""Threads, forks, imports and the compile cache."""
+"""Threads, forks, imports, memory, and the first call of a process."""
 
+import gc
 import multiprocessing
 import os
-import shutil
-import subprocess
-import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import python
 
 import logitsieve as ls
+from logitsieve.backends.program import plan_for
 
 LOGITS = np.random.default_rng(0).normal(size=(48, 90_000)).astype(np.float32) * 3
 CHAINS = ["TopP(0.9)", "Typical(0.5)", "RepetitionPenalty(2) | TopK(5000)", "Mirostat(9)"] * 12
@@ -21,11 +21,6 @@ PROMPT = np.arange(0, 50_000, 3)  # More tokens than a new workspace has room fo
 def draw_all(_=None):
     result = ls.draw(LOGITS, CHAINS, seed=1, prompt=PROMPT)
     return result.token.tolist(), result.logprob.tobytes(), result.state
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 def test_the_thread_count_changes_no_bit(monkeypatch):
@@ -38,9 +33,10 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
     assert results[0][0][:8] == expected.tolist()
 
 
-def test_a_bad_thread_count_is_named(monkeypatch):
-    monkeypatch.setenv("LOGITSIEVE_THREADS", "many")
-    with pytest.raises(ValueError, match="LOGITSIEVE_THREADS"):
+@pytest.mark.parametrize("name", ["LOGITSIEVE_THREADS", "NUMBA_NUM_THREADS"])
+def test_a_bad_thread_count_is_named(name, monkeypatch):
+    monkeypatch.setenv(name, "many")
+    with pytest.raises(ValueError, match=name):
         draw_all()
 
 
@@ -62,13 +58,86 @@ def test_importing_loads_neither_numba_nor_torch():
     assert python(code).stdout == "set()\n"
 
 
-def test_it_runs_with_nowhere_to_write_a_cache(tmp_path):
-    """Files stand where the cache folders would go, which stops even root from making them."""
-    package = tmp_path / "logitsieve"
-    shutil.copytree(Path(ls.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = package / "backends" / "cpu" / "__pycache__"
-    blocked.touch()
-    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
-    code = "import logitsieve as ls; print(ls.sample([0, 9], 'Greedy', backend='cpu'), ls.__file__)"
-    result = python(code, PYTHONPATH=str(tmp_path), **places)
-    assert (result.stdout, result.stderr) == (f"1 {package / '__init__.py'}\n", "")
+def test_small_jobs_need_no_kernel(tmp_path):
+    np.save(tmp_path / "row.npy", LOGITS[0])
+    code = f"""
+        import sys, logitsieve as ls
+        from logitsieve.cli import app
+        row = [0.0, 9.0, 1.0]
+        ls.draw(row, "TopK(2)"), ls.probs([row, row], ""), ls.explain(row, ""), ls.Sampler("")(row)
+        for words in (
+            ["explain", "--logits", {str(tmp_path / "row.npy")!r}],
+            ["audit", "llama-cli --temp 0 --repeat-penalty 1.1"],
+            ["convert", "TopK(5)", "--to", "vllm"],
+        ):
+            app(words, standalone_mode=False)
+        print("llvmlite" in sys.modules)
+    """
+    result = python(code, NUMBA_CACHE_DIR=tmp_path / "cache")
+    assert result.stdout.endswith("False\n"), result.stderr
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_short_list_goes_to_the_reference_even_once_the_kernel_is_loaded():
+    row = LOGITS[0, :1000].astype(float).tolist()
+    fast, exact = (ls.probs(row, "", backend=name).tobytes() for name in ("cpu", "reference"))
+    assert ls.probs(row, "").tobytes() == ls.probs([row] * 3, "")[2].tobytes() == exact != fast
+    assert ls.probs(np.array(row), "").tobytes() == fast
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("moment", ["import", "compile"])
+def test_a_fork_and_ctrl_c_in_the_first_call(moment, tmp_path):
+    """The first call is held at that moment, so that both come while it is under way."""
+    draw_all()
+    code = f"""
+        import os, signal, subprocess, sys, threading, time, numpy as np, logitsieve as ls
+
+        def draw():
+            return ls.sample(np.float32([1, 9, 2]), "Greedy()", backend="cpu")
+
+        def pause(*_):
+            if not reached.is_set():
+                reached.set()
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.5)
+
+        reached, communicate = threading.Event(), subprocess.Popen.communicate
+        if {moment == "import"}:
+            late = "llvmlite.binding.targets"
+            sys.addaudithook(lambda event, about: event == "import" and late in about and pause())
+        else:
+            subprocess.Popen.communicate = lambda self: pause() or communicate(self)
+        try:
+            draw()
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        if not (forked := os.fork()):
+            signal.alarm(240)
+            os._exit(40 + draw())
+        print(draw(), os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1]))
+    """
+    result = python(code, **({"NUMBA_CACHE_DIR": tmp_path} if moment == "compile" else {}))
+    assert result.stdout == "interrupted\n1 41\n", result.stderr
+
+
+def test_a_first_call_as_the_program_ends():
+    draw_all()
+    code = """
+        import atexit, numpy as np, logitsieve as ls
+        atexit.register(lambda: print(ls.sample(np.float32([1, 9, 2]), "Greedy()", backend="cpu")))
+    """
+    assert python(code).stdout == "1\n"
+
+
+@pytest.mark.parametrize("make", [ls.Allow, lambda ids: ls.Ban([tuple(ids)]) | ls.TopK(3)])
+def test_a_large_chain_is_freed_at_once(make):
+    chain = make(range(5000))
+    ls.sample(LOGITS[0], chain)
+    plan = weakref.ref(plan_for(chain))
+    gc.disable()
+    try:
+        del chain
+        assert plan() is None
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import logitsieve as ls
-from logitsieve import tallies
+from logitsieve.counts import Counts
 from logitsieve.stages.history import repeat_lengths
 
 CHAIN = ls.parse("DRY(2) | FrequencyPenalty(0.3) | XTC(0.1, 0.5) | Mirostat(2) | AdaptiveP(0.3)")
@@ -50,6 +51,47 @@ def test_rewind_reset_and_copies_restore_it_exactly(duplicate):
     assert run(sampler, STEPS[10:]) == expected[10:]
     sampler.reset()
     assert run(sampler, STEPS) == expected
+
+
+def test_a_pickle_shares_no_memory_with_its_buffers():
+    sampler = ls.Sampler(CHAIN, seed=[1, 2], prompt=np.array([[3, 4], [5, 6]]))
+    expected, buffers = run(sampler, STEPS), []
+    data = pickle.dumps(sampler, protocol=5, buffer_callback=buffers.append)
+    memory = [bytearray(buffer) for buffer in buffers]
+    twin = pickle.loads(data, buffers=[memoryview(one).toreadonly() for one in memory])
+    for one in memory:
+        one[:] = b"\xff" * len(one)
+    twin.rewind(9)
+    assert run(twin, STEPS[21:]) == expected[21:]
+
+
+class Labelled(ls.Sampler):
+    pass
+
+
+def test_a_pickle_keeps_added_attributes_and_a_later_format_is_refused():
+    sampler = Labelled(CHAIN)
+    sampler.label = "mine"
+    assert pickle.loads(pickle.dumps(sampler)).label == sampler.copy().label == "mine"
+    with pytest.raises(ValueError, match="format 99"):
+        sampler.__setstate__(sampler.__getstate__() | {"format": 99})
+
+
+@pytest.mark.parametrize("chain", ["DRY(0.8)", "RepetitionPenalty(1.1)"])
+def test_a_long_prompt_costs_a_batch_little_memory(chain):
+    logits, prompt = (
+        np.zeros((32, 5000), np.float32),
+        np.random.default_rng(0).integers(0, 2000, 20_000),
+    )
+    expected = ls.sample(logits, chain, seed=1, prompt=prompt)
+    tracemalloc.start()
+    try:
+        tokens = ls.Sampler(chain, seed=1, prompt=prompt)(logits)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert tokens.tolist() == expected.tolist()
+    assert peak < 2_000_000
 
 
 def test_accept_moves_state_only_for_a_kept_token_with_logits(backend):
@@ -110,7 +152,7 @@ def test_it_keeps_its_own_prompt():
     ],
 )
 @pytest.mark.parametrize("period", [1, 7, 1500])
-def test_a_long_history_is_tallied_rightly(chain, period):
+def test_a_long_history_is_counted_rightly(chain, period):
     rng, logits = np.random.default_rng(period), STEPS[0, 0].astype(float)
     tokens = np.resize(rng.integers(0, 5, period), 4000).tolist()
     prompt, sampler = tokens[:1100], ls.Sampler(chain, prompt=tokens[:1100])
@@ -136,16 +178,20 @@ def slow_repeat_lengths(seen, reach):
     return lengths
 
 
-@given(st.lists(st.integers(-1, 2), max_size=80), st.integers(0, 3), st.integers(0, 9))
-def test_repeat_finders_agree_with_the_definition(moves, shortest, extra):
-    index, seen = tallies.Repeats(shortest, shortest + extra), []
-    for move in moves:
+@given(st.lists(st.integers(0, 2), max_size=80), st.integers(0, 12))
+def test_the_repeat_finder_agrees_with_the_definition(seen, reach):
+    expected = slow_repeat_lengths(seen, reach)
+    scanned = repeat_lengths(np.array(seen, np.int64), reach, 3)
+    assert scanned.tolist() == [expected.get(token, -1) for token in range(3)]
+
+
+@given(st.lists(st.integers(0, 5), max_size=9), st.lists(st.integers(-1, 9), max_size=40))
+def test_counts_depend_on_the_tokens_alone(seen, moves):
+    counts = Counts(np.array(seen, np.int64))
+    for move in [*range(300), *moves]:
         if move >= 0:
-            index.push(move)
+            counts.add(move)
             seen.append(move)
-        elif seen:
-            assert index.pop(seen.pop())
-        expected = slow_repeat_lengths(seen, shortest + extra)
-        scanned = repeat_lengths(np.array(seen, np.int64), shortest + extra, 3)
-        assert scanned.tolist() == [expected.get(token, -1) for token in range(3)]
-        assert dict(index.table().tolist()) == {t: n for t, n in expected.items() if n >= shortest}
+        else:
+            counts.remove(seen.pop())
+    assert counts.table.tolist() == [t << 32 | seen.count(t) for t in sorted(set(seen))]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from logitsieve import pickles
 from logitsieve.backends import arguments
 from logitsieve.backends.arguments import Shape, State
 from logitsieve.backends.arrays import to_numpy
@@ -16,23 +17,29 @@ from logitsieve.backends.choice import check_name, choose, wants_gpu
 from logitsieve.backends.outcome import TOSS
 from logitsieve.backends.program import plan_for
 from logitsieve.backends.shortcut import FAST, try_pick
+from logitsieve.background import import_whole
 from logitsieve.chain import Chain, Ids
 from logitsieve.explaining import Explanation, explain_batch
+from logitsieve.history import History
 from logitsieve.limits import MAX_VOCABULARY
 from logitsieve.results import FLAGGED, Draw, checked, next_states, shaped, wants_flags
 from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_top, draw_batch, probs_batch
 from logitsieve.stages.parameters import Count
-from logitsieve.transcript import Transcript
 
 if TYPE_CHECKING:
     from logitsieve.mirror import Mirror
+
+_OWN_ATTRIBUTES = frozenset(
+    "_chain _seed _lane _prompt _backend _flag _vocabulary _history _mirror".split()
+)
 
 
 class Sampler:
     """Draws token after token, keeping the step, the history and any feedback state.
 
     It serves one sequence or a batch, whose size is fixed by the first step that it records.
-    The arguments are those of `sample`. One sampler is for one thread at a time.
+    The arguments are those of `sample`. One sampler is for one thread at a time. A step that fails
+    or is interrupted is recorded whole or not at all.
 
     >>> sampler = Sampler("FrequencyPenalty(9) | Greedy()", seed=7)
     >>> [sampler([3.0, 2.0, 1.0]) for _ in range(3)]
@@ -42,12 +49,10 @@ class Sampler:
     [0]
     """
 
-    _rows: list[Transcript]
-    _shape: Shape
-    _steps: int
+    _history: History
     _vocabulary: int
     _mirror: "Mirror | None" = None
-    """The rows on a GPU. It may be some steps ahead of `_rows`: see `_transcripts`."""
+    """The history on a GPU. It may be some steps ahead of `_history`: see `_caught_up`."""
 
     def __init__(
         self,
@@ -86,35 +91,39 @@ class Sampler:
     @property
     def step(self) -> int:
         """How many steps have been recorded."""
-        return self._steps
+        steps = self._history.steps
+        return steps if self._mirror is None else max(steps, self._mirror.steps)
 
     @property
     def generated(self) -> list[Any]:
         """The tokens recorded; for a batch, a list for each row."""
-        rows = [row.generated.tolist() for row in self._transcripts()]
-        return rows if self._shape or not rows else rows[0]
+        history = self._caught_up()
+        rows = [history.generated(row).tolist() for row in range(history.size)]
+        return rows if history.shape or not rows else rows[0]
 
     @property
     def state(self) -> State | list[State] | None:
         """The feedback state, as `draw` gives it. None before the first step."""
-        states = [row.state for row in self._transcripts()]
-        return None if not self._steps else states if self._shape else states[0]
+        history = self._caught_up()
+        states = history.states(history.steps)
+        return None if not history.steps else states if history.shape else states[0]
 
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Draw a token for each row, and record it."""
         if self._wants_gpu(logits):
-            with self._on_gpu(logits, mask, negative, steps=1) as (mirror, rows):
+            with self._on_gpu(logits, mask, negative) as (mirror, rows):
                 return mirror.sample(rows)
+        history = self._history
         if (
-            len(self._rows) == 1
+            history.size == 1
             and mask is negative is self._lane is self._mirror is None
             and self._backend in FAST
         ):
-            (row,) = self._rows
-            if done := try_pick(logits, self._chain, self._seed, row.length, row.largest_id):
+            step = history.length(0, history.steps)
+            if done := try_pick(logits, self._chain, self._seed, step, history.largest_id):
                 token, result, shape = done
-                row.record(token, ())
-                self._shape, self._vocabulary, self._steps = shape[:-1], shape[-1], self._steps + 1
+                self._vocabulary = shape[-1]
+                history.record(shape[:-1], (token,), None)
                 return result
         batch = self._prepare(logits, mask, negative)
         backend = choose(self._backend, batch)
@@ -130,7 +139,7 @@ class Sampler:
     def draw(self, logits: Any, *, mask: Any = None, negative: Any = None, top: int = 0) -> Draw:
         """Like calling the sampler, with the result of `logitsieve.draw`."""
         if self._wants_gpu(logits):
-            with self._on_gpu(logits, mask, negative, steps=1) as (mirror, rows):
+            with self._on_gpu(logits, mask, negative) as (mirror, rows):
                 return mirror.draw(rows, checked_top(top))
         batch = self._prepare(logits, mask, negative)
         result, tokens, states = draw_batch(batch, self._backend, top, self._flag)
@@ -162,7 +171,7 @@ class Sampler:
         assert not isinstance(tokens, list)
         states = None
         if logits is None:
-            shape = self._shape if self._steps else given.shape
+            shape = self._caught_up().shape if self.step else given.shape
             tokens = self._accepted(tokens, given.ndim, shape)
             self._begin(shape)
         elif self._wants_gpu(logits):
@@ -189,115 +198,130 @@ class Sampler:
 
     def rewind(self, n: int = 1) -> None:
         """Take back the last `n` steps. Drawing again gives the same tokens."""
-        if not (n := Count(0, self._steps).check("rewind: n", n)):
-            return
-        rows = self._transcripts()
-        for _ in range(n):
-            for row in rows:
-                row.undo()
-            self._steps -= 1
-        if self._mirror is not None:
-            self._mirror.host_has_changed()
+        if n := Count(0, self.step).check("rewind: n", n):
+            step = self.step - n
+            self._changing(step).rewind_to(step)
 
     def reset(self) -> None:
         """Go back to the prompt. The seed stays."""
-        self._rows, self._shape, self._mirror = [], (), None
-        self._steps = self._vocabulary = 0
+        self._history, self._mirror, self._vocabulary = History([], []), None, 0
 
     def copy(self) -> Self:
         """An independent sampler at the same point."""
         twin = object.__new__(type(self))
-        vars(twin).update(self.__getstate__(), _rows=copy.deepcopy(self._transcripts()))
+        vars(twin).update(vars(self), _history=self._caught_up().copy(), _mirror=None)
         return twin
 
     __copy__ = copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rows": self._transcripts(), "_mirror": None}
+        """Plain data that names no class of ours but the chain's, and so outlives any of them."""
+        return {
+            "format": pickles.SAMPLER_FORMAT,
+            "chain": self._chain,
+            "seed": self._seed,
+            "lane": self._lane,
+            "prompt": self._prompt,
+            "backend": self._backend,
+            "flag": self._flag,
+            "vocabulary": self._vocabulary,
+            "history": self._caught_up().to_plain(),
+            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state = pickles.current_sampler(stored)
+        self._chain, self._backend, self._flag = state["chain"], state["backend"], state["flag"]
+        # A pickle's arrays can be views of memory that is read-only, unaligned or used again.
+        self._seed, self._lane, self._prompt = (
+            copy.deepcopy(state[name]) for name in ("seed", "lane", "prompt")
+        )
+        self._history = self._new_history(len(state["history"]["generated"]))
+        self._history.restore(state["history"])
+        vars(self).update(state["attributes"], _vocabulary=state["vocabulary"])
 
     def __repr__(self) -> str:
-        return f"<Sampler {self._chain!r}, seed {self.seed}, step {self._steps}>"
+        return f"<Sampler {self._chain!r}, seed {self.seed}, step {self.step}>"
+
+    def _new_history(self, size: int) -> History:
+        return History(
+            [of_row(self._prompt, row) for row in range(size)],
+            [plan_for(of_row(self._chain, row)).start_state for row in range(size)],
+        )
 
     def _begin(self, shape: Shape) -> None:
         """Make the rows, unless a batch of this size is under way."""
         size = math.prod(shape)
-        if size == len(self._rows):
+        if size == self._history.size:
             return
-        if self._steps:
+        if self.step:
             raise ValueError(
                 f"logits has {size} rows, but this sampler has recorded steps for "
-                f"{len(self._rows)}: call reset() first, or make another sampler"
+                f"{self._history.size}: call reset() first, or make another sampler"
             )
         for name, value in (("chain", self._chain), ("prompt", self._prompt)):
             if isinstance(value, list):
                 arguments.one_for_each(name, value, shape)
         self._mirror = None
-        self._rows = [
-            Transcript(of_row(self._prompt, row), plan_for(of_row(self._chain, row)).start_state)
-            for row in range(size)
-        ]
+        self._history = self._new_history(size)
 
-    def _transcripts(self) -> list[Transcript]:
+    def _caught_up(self) -> History:
         if self._mirror is not None:
             self._mirror.catch_up()
-        return self._rows
+        return self._history
 
-    def _fit(self, shape: Shape, vocabulary: int) -> list[Transcript]:
-        """The transcripts, checked against the logits that have come."""
+    def _changing(self, step: int) -> History:
+        """The history, for the host to change after `step`."""
+        if self._mirror is not None:
+            self._mirror.catch_up()
+            self._mirror.release(step)
+        return self._history
+
+    def _fit(self, shape: Shape, vocabulary: int) -> History:
+        """The history, checked against the logits that have come."""
         self._begin(shape)
-        rows = self._transcripts()
-        for row in rows:
-            if row.largest_id >= vocabulary > 0:
-                _check_ids(row, vocabulary)
+        history = self._caught_up()
+        if history.largest_id >= vocabulary > 0:
+            _check_ids(history, vocabulary)
         if vocabulary != self._vocabulary:
-            self._vocabulary, self._mirror = vocabulary, None
-        return rows
+            self._mirror = None
+            self._vocabulary = vocabulary
+        return history
 
     def _wants_gpu(self, logits: Any) -> bool:
         is_possible = self._backend == "gpu" or hasattr(logits, "is_cuda")
         return is_possible and wants_gpu(self._backend, logits, self._chain)
 
     @contextlib.contextmanager
-    def _on_gpu(
-        self, logits: Any, mask: Any, negative: Any, steps: int = 0
-    ) -> Iterator[tuple["Mirror", Any]]:
-        from logitsieve.mirror import Mirror, rows_on_device  # They import torch and Triton.
-
-        with rows_on_device(logits, mask, negative) as rows:
+    def _on_gpu(self, logits: Any, mask: Any, negative: Any) -> Iterator[tuple["Mirror", Any]]:
+        module = import_whole("logitsieve.mirror")  # It imports torch and Triton.
+        with module.rows_on_device(logits, mask, negative) as rows:
             plan, _ = read_plans(self._chain, rows.shape, rows.vocabulary, negative is not None)
             if self._mirror is None or not self._mirror.fits(rows):
-                transcripts = self._fit(rows.shape, rows.vocabulary)
+                history = self._fit(rows.shape, rows.vocabulary)
                 stream = {"seed": self._seed, "lane": self._lane}
-                self._mirror = Mirror(rows, plan, transcripts, stream, self._flag)
+                self._mirror = module.Mirror(rows, plan, history, stream, self._flag)
             yield self._mirror, rows
-            if steps:
-                self._shape, self._steps = rows.shape, self._steps + steps
 
     def _prepare(self, logits: Any, mask: Any, negative: Any) -> Batch:
         batch = Batch(logits, self._chain, mask, negative)
-        rows = self._fit(batch.shape, batch.vocabulary)
-        if len(rows) == 1:
-            batch.prompt, batch.generated = rows[0].prompt, rows[0].generated
+        history, rows = self._fit(batch.shape, batch.vocabulary), range(batch.size)
+        if batch.size == 1:
+            batch.prompt, batch.generated = history.prompts[0], history.generated(0)
         else:
-            batch.prompt, batch.generated = self._prompt, [row.generated for row in rows]
+            batch.prompt, batch.generated = self._prompt, list(map(history.generated, rows))
         if batch.state is not None:
-            batch.state = [row.state for row in rows]
+            batch.state = history.states(history.steps)
         for plan in batch.plans:
-            if plan.unwindowed and not plan.custom and self._backend != "reference":
-                tallies = [row.tallies(of_row(batch.plan, i)) for i, row in enumerate(rows)]
-                batch.tallies = tallies if any(tallies) else None
+            if plan.counted and not plan.custom and self._backend != "reference":
+                counts = [history.counts(row, of_row(batch.plan, row).counted) for row in rows]
+                batch.counts = counts if any(counts) else None
                 break
         batch.set_stream(self._seed, None, self._lane)
         return batch
 
     def _record(self, shape: Shape, tokens: Ids, states: list[State] | None) -> None:
-        for index, (row, token) in enumerate(
-            zip(self._transcripts(), tokens.tolist(), strict=True)
-        ):
-            row.record(token, row.state if states is None else states[index])
-        if self._mirror is not None:
-            self._mirror.host_has_changed()
-        self._shape, self._steps = shape, self._steps + 1
+        self._changing(self.step).record(shape, tokens.tolist(), states)
 
 
 def _own_counters(name: str, value: Any, bits: int) -> Any:
@@ -306,9 +330,10 @@ def _own_counters(name: str, value: Any, bits: int) -> Any:
     return arguments.read_counters(name, value, bits, tuple(shape))
 
 
-def _check_ids(row: Transcript, vocabulary: int) -> None:
+def _check_ids(history: History, vocabulary: int) -> None:
     """The largest id that a row has held is too large, but it may have been rewound since."""
-    for name, ids in (("prompt", row.prompt), ("generated", row.generated)):
-        if (token := arguments.first_bad_id(ids, vocabulary)) is not None:
-            raise arguments.bad_id_error(name, token, vocabulary)
-    row.largest_id = vocabulary - 1
+    for row, prompt in enumerate(history.prompts):
+        for name, ids in (("prompt", prompt), ("generated", history.generated(row))):
+            if (token := arguments.first_bad_id(ids, vocabulary)) is not None:
+                raise arguments.bad_id_error(name, token, vocabulary)
+    history.largest_id = vocabulary - 1

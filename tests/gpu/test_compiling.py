@@ -1,10 +1,9 @@
 """The kernels compile for an H100, which takes no GPU. Each test needs a fresh Triton."""
 
-import os
-import subprocess
-import sys
+import functools
 
 import pytest
+from processes import python
 
 COMPILE_ONLY = r"""
 import re, types, torch, triton
@@ -46,10 +45,7 @@ print(len(compiled) - count)
 """
 
 
-def run_python(code, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+run_python = functools.partial(python, TRITON_INTERPRET=None)
 
 
 def test_every_kernel_compiles_and_a_new_chain_compiles_nothing():
@@ -64,6 +60,7 @@ def test_every_kernel_compiles_and_a_new_chain_compiles_nothing():
     [("", "torch finds no CUDA device"), ("sys.modules['triton'] = None", 'install ".[gpu]"')],
 )
 def test_what_is_missing_is_named(setup, words):
+    pytest.importorskip("triton")
     code = f"import sys, logitsieve\n{setup}\nlogitsieve.sample([1.0], '', backend='gpu')"
     last = run_python(code, CUDA_VISIBLE_DEVICES="").stderr.splitlines()[-1]
     assert last.startswith("RuntimeError: the GPU backend cannot run")

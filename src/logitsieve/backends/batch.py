@@ -22,8 +22,8 @@ from logitsieve.chain import NO_IDS, Ids
 from logitsieve.stages.edit import NO_NEGATIVE
 
 _T = TypeVar("_T")
-Tallies = dict[int, Ids]
-"""For some history ops, by place in the program: rows of (id, count or repeat length)."""
+KnownCounts = dict[bool, Ids]
+"""By whether the prompt is counted too: `id << 32 | count` for each token of a row's history."""
 
 NOTHING = ()
 """The default history, known by its identity."""
@@ -31,7 +31,7 @@ NOTHING = ()
 SHORT_LIST = 1024
 """The reference draws from a Python list with rows this short, which then waits for no compiler."""
 
-_PER_ROW = ("plan", "prompt", "generated", "state", "tallies", "seed", "step", "lane")
+_PER_ROW = ("plan", "prompt", "generated", "state", "counts", "seed", "step", "lane")
 
 
 def fresh_seed() -> int:
@@ -74,7 +74,7 @@ class Batch:
     prompt: Ids | list[Ids] = NO_IDS
     generated: Ids | list[Ids] = NO_IDS
     state: list[State] | None = None
-    tallies: list[Tallies] | None = None
+    counts: list[KnownCounts] | None = None
     """What a `Sampler` already knows of the history, which saves a backend from scanning it."""
     mask: Array | None = None
     negative: Array | None = None

@@ -1,7 +1,9 @@
 """Lowering: a chain becomes a short program that any fast backend can run."""
 
+import copy
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage
@@ -14,7 +16,7 @@ from logitsieve.syntax import parse
 ChainLike = Stage | Chain | str
 
 # Longer chains are not kept in the caches, which would otherwise hold on to gigabytes.
-_CACHED_TEXT, _CACHED_IDS = 4096, 4096
+_CACHED_TEXT, _CACHED_IDS = 4096, 1024
 
 
 class Instruction(NamedTuple):
@@ -43,12 +45,8 @@ class Plan:
 
         self.program = _lower(chain)
         self.reads_history = any(_reads_history(op) for op, *_ in self.program)
-        self.unwindowed = tuple(
-            index
-            for index, (op, *_) in enumerate(self.program)
-            if op.kind == Kind.EDIT and op.rule != Rule.BIAS and op.window < 0
-        )
-        """The places of the ops that see a whole history."""
+        self.counted = {op.sees_prompt for op, *_ in self.program if _counts_whole_history(op)}
+        """Which whole histories it counts the tokens of: True with the prompt, False without."""
         self.largest_id, self.largest_id_stage = max(
             ((max(ids), stage) for op, stage, *_ in self.program for ids in op.sequences),
             default=(-1, 0),
@@ -78,6 +76,11 @@ def _reads_history(op: Op) -> bool:
     if op.rule == Rule.BIAS:
         return op.k >= 0 or any(len(ids) > 1 for ids in op.sequences)
     return op.kind == Kind.EDIT
+
+
+def _counts_whole_history(op: Op) -> bool:
+    finds_repeats = op.repeats is not None and op.repeats[1] > 0
+    return op.kind == Kind.EDIT and op.rule != Rule.BIAS and op.window < 0 and not finds_repeats
 
 
 def _find_testable_top_p(program: tuple[Instruction, ...]) -> tuple[int, float]:
@@ -114,6 +117,8 @@ def plan_for(chain: Any) -> Plan:
     whole = Chain([chain])
     if not all(map(is_builtin, whole)):
         return Plan(whole)  # A user's stage may be mutable, so nothing about it is remembered.
+    # The plan gets copies. Holding a stage that holds the plan, it would wait for the collector.
+    whole = Chain(map(copy.copy, whole))
     plan = _shared_plan(whole) if _named_ids(whole) <= _CACHED_IDS else Plan(whole)
     object.__setattr__(chain, "_plan", plan)
     return plan
@@ -121,7 +126,8 @@ def plan_for(chain: Any) -> Plan:
 
 def _named_ids(chain: Chain) -> int:
     values = (value for stage in chain for value in vars(stage).values())
-    return sum(len(value) for value in values if hasattr(value, "__len__"))
+    lists = (value for value in values if isinstance(value, tuple | Mapping))
+    return sum(len(item) if isinstance(item, tuple) else 1 for items in lists for item in items)
 
 
 _shared_plan = functools.lru_cache(maxsize=256)(Plan)

@@ -6,6 +6,7 @@ import typer
 
 from logitsieve.cli.audit import audit
 from logitsieve.cli.compare import compare
+from logitsieve.cli.compile import compile_kernels
 from logitsieve.cli.convert import convert
 from logitsieve.cli.explain import explain
 from logitsieve.cli.generate import generate
@@ -16,6 +17,7 @@ from logitsieve.cli.play import play
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, explain, audit, convert, play, compare, stages):
     app.command()(ending_cleanly(command))
+app.command("compile")(ending_cleanly(compile_kernels))
 
 
 def _show_version(wanted: bool) -> None:

@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
+from logitsieve.backends import cpu
 from logitsieve.models.base import Model, Reading
 
 __all__ = ["Model", "Reading", "load_model"]
 
 
 def load_model(name: str, device: str | None, most_tokens: int) -> Model:
-    """`most_tokens` is how many will be added to a prompt."""
+    """`most_tokens` is how many will be added to a prompt.
+
+    If any will, the CPU kernel is loaded or compiled meanwhile, which takes about as long.
+    """
+    if most_tokens:
+        cpu.start_loading()
     if name.lower().endswith(".gguf") and not Path(name).is_dir():
         if Path(name).is_file():
             from logitsieve.models.gguf import GgufModel

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.backends.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
-from logitsieve.backends.batch import Batch, Tallies, of_row
+from logitsieve.backends.batch import Batch, KnownCounts
 from logitsieve.backends.cpu import layout, pool
 from logitsieve.backends.cpu.encoding import address_of_program
 from logitsieve.backends.cpu.loading import kernel_for
@@ -164,13 +164,10 @@ def _history_columns(batch: Batch, held: list[Any]) -> tuple[Column, ...]:
             break
     else:
         return _NO_HISTORY
-    tallies: Column = 0
-    if batch.tallies is not None:
-        tallies = [
-            _tally_table(of_row(batch.plan, row), own, held) if own else 0
-            for row, own in enumerate(batch.tallies)
-        ]
-    return (*_id_columns(batch.prompt), *_id_columns(batch.generated), tallies)
+    counts: Column = 0
+    if batch.counts is not None:
+        counts = _row_addresses(_counts_table(batch.counts, held))
+    return (*_id_columns(batch.prompt), *_id_columns(batch.generated), counts)
 
 
 def _id_columns(history: Ids | list[Ids]) -> tuple[Column, Column]:
@@ -179,9 +176,8 @@ def _id_columns(history: Ids | list[Ids]) -> tuple[Column, Column]:
     return _address(history) if len(history) else 0, len(history)
 
 
-def _tally_table(plan: Plan, tallies: Tallies, held: list[Any]) -> int:
-    table = np.full((len(plan.program), 2), -1, np.int64)
-    for index, pairs in tallies.items():
-        table[index] = _address(pairs), len(pairs)
-    held.append(table)
-    return _address(table)
+def _counts_table(counts: list[KnownCounts], held: list[Any]) -> Array:
+    tables = (row.get(with_prompt) for row in counts for with_prompt in (False, True))
+    places = [(0, -1) if table is None else (_address(table), len(table)) for table in tables]
+    held.append(np.array(places, np.int64).reshape(-1, 4))
+    return held[-1]  # type: ignore[no-any-return]

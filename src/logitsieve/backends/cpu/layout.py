@@ -75,8 +75,9 @@ class Job(Struct):
     prompt_length: int
     generated: Int64s
     generated_length: int
-    tallies: Int64s
-    """If not null, an address and a length for each instruction; a length of -1 means none."""
+    counts: Int64s
+    """If not null: the address and length of the generated tokens' counts, and then of the whole
+    history's. An entry is `id << 32 | count`, and a length of -1 means that they are not known."""
     state: Doubles
     mask: UInt16s
     negative: int
@@ -141,7 +142,7 @@ class Row(Struct):
     weights: Doubles
     """Beside the head during a cut, and otherwise free for passing use."""
 
-    # An edit's hash table, from token id to amount.
+    # An edit's hash table, from token id to amount. A sort borrows `amounts`.
     slots: int
     entries: int
     keys: Int32s

@@ -38,7 +38,9 @@ def share(work: Callable[[], None], rows: int, vocabulary: int) -> None:
             helpers.append(_pool.submit(work))
     except RuntimeError:  # The interpreter is shutting down; this thread can do it all.
         pass
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    try:
+        work()
+    finally:  # Even after Ctrl-C, since the caller may go on to change what they are reading.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

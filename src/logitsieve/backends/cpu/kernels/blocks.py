@@ -7,7 +7,7 @@ Logits outside it count as removed.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,30 @@ def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector
         return total + d, d.times_plus(d, squares)
 
     return [sums.reduce("fadd") for sums in block.fold(step, *[unit.like(0.0)] * 2)]
+
+
+def _after_last(conditions: Iterable[Vector]) -> Any:
+    """How many places follow the last at which a condition holds; `BLOCK` if there is none."""
+    wide = ir.IntType(BLOCK)
+    bits = wide(0)
+    for index, condition in enumerate(conditions):
+        builder = condition.builder
+        part = builder.shl(builder.zext(condition.bits(), wide), wide(index * LANES))
+        bits = builder.or_(bits, part)
+    return builder.trunc(builder.ctlz(bits, ir.IntType(1)(0)), INT64)
+
+
+@on_block(int64)
+def since_pair(ids: Block, earlier_ids: Block, token: Vector, earlier_token: Vector) -> Any:
+    """How many ids follow the last place at which both blocks hold their token."""
+    pairs = zip(ids, earlier_ids, strict=True)
+    return _after_last(a.integer_equals(token) & b.integer_equals(earlier_token) for a, b in pairs)
+
+
+@on_block(int64)
+def since_difference(ids: Block, others: Block) -> Any:
+    """How many ids the two blocks share at their ends."""
+    return _after_last(a.integer_equals(b) ^ True for a, b in zip(ids, others, strict=True))
 
 
 @on_block()

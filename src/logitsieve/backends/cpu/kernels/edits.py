@@ -6,7 +6,7 @@ those tokens to the head, and then goes through the head once.
 
 import math
 
-from logitsieve.backends.cpu.constants import LARGEST, Rule
+from logitsieve.backends.cpu.constants import LARGEST, WORD, Rule
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import address_of, int64s_at
 from logitsieve.backends.cpu.kernels.row import INF, affine, drop_removed, take
@@ -14,8 +14,10 @@ from logitsieve.backends.cpu.kernels.sequences import (
     history_matches,
     is_listed_alone,
     seen_length,
+    skip_to_repeat,
     token_back,
     tokens_since_breaker,
+    whole_repeat,
 )
 from logitsieve.backends.cpu.layout import Instruction, Job, Row
 
@@ -80,7 +82,11 @@ def tally_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) ->
         row.out_of_room = 1
         return
     shared, start, end = int64s_at(address_of(row.weights)), 0, 0
-    for back in range(1, seen + 1):
+    back, compared = 0, 0
+    while back < seen:
+        back += 1
+        if back > reach and op.shortest > 0:
+            back = skip_to_repeat(job, back, seen, min(op.shortest, 2))
         length = min(shared[back - start], end - back) if back < end else 0
         most = min(reach, seen - back)
         while length < most and token_back(job, length) == token_back(job, back + length):
@@ -92,6 +98,11 @@ def tally_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) ->
         if length >= op.shortest:
             slot = enter(row, token_back(job, back - 1))
             row.amounts[slot] = max(row.amounts[slot], length)
+        if length == reach and back > reach and back + length >= compared:
+            # Inside a longer repeat, such as a loop, each place says what an earlier one has said.
+            compared = back + whole_repeat(job, back, seen, length)
+            if compared - back >= 2 * reach:  # Enough to pay for starting afresh.
+                back, start, end = compared - reach, 0, 0
 
 
 @kernel
@@ -99,14 +110,15 @@ def tally_history(row: Row, op: Instruction, job: Job) -> None:
     seen = seen_length(op, job)
     finds_repeats = op.shortest >= 0
     reach = tokens_since_breaker(op, job, seen) if finds_repeats else seen
-    known = job.tallies[2 * op.index + 1] if address_of(job.tallies) else -1
+    may_be_known = address_of(job.counts) != 0 and op.window < 0 and op.longest <= 0
+    known = job.counts[2 * op.sees_prompt + 1] if may_be_known else -1
     clear_table(row, seen if known < 0 else known)
     if reach < op.shortest or seen <= op.shortest:
         return
     if known >= 0:
-        pairs = int64s_at(job.tallies[2 * op.index])
+        entries = int64s_at(job.counts[2 * op.sees_prompt])
         for index in range(known):
-            row.amounts[enter(row, pairs[2 * index])] = min(pairs[2 * index + 1], reach)
+            row.amounts[enter(row, entries[index] >> 32)] = min(entries[index] & WORD, reach)
     elif finds_repeats:
         tally_repeats(row, op, job, seen, reach)
     else:

@@ -1,8 +1,11 @@
 """Reading a job: its instructions, its history, and the runs of ids that an op lists."""
 
+from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, caster
+from logitsieve.backends.cpu.jit.memory import address_of, advance, caster
+from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.layout import INSTRUCTION_BYTES, PROGRAM_BYTES, Instruction, Job
+from logitsieve.backends.cpu.structs import Int64s
 
 instruction_at = caster(Instruction)
 
@@ -18,6 +21,43 @@ def token_back(job: Job, back: int) -> int:
     if back < job.generated_length:
         return job.generated[job.generated_length - 1 - back]
     return job.prompt[job.prompt_length + job.generated_length - 1 - back]
+
+
+@kernel
+def ids_ending_at(job: Job, back: int, seen: int) -> tuple[Int64s, bool]:
+    """The `BLOCK` ids that end at `back`, and whether they and one more lie in one seen array."""
+    ids, length = job.generated, job.generated_length - back
+    if length <= 0:
+        ids, length = job.prompt, length + job.prompt_length
+    return advance(ids, length - BLOCK), min(length, seen - back) > BLOCK
+
+
+@kernel
+def skip_to_repeat(job: Job, back: int, seen: int, length: int) -> int:
+    """Pass over places from `back` where the history's last `length` ids, 1 or 2, do not end."""
+    last, earlier = token_back(job, 0), token_back(job, length - 1)
+    while True:
+        ids, is_whole = ids_ending_at(job, back, seen)
+        skipped = blocks.since_pair(ids, advance(ids, 1 - length), last, earlier) if is_whole else 0
+        back += skipped
+        if skipped < BLOCK:
+            return back
+
+
+@kernel
+def whole_repeat(job: Job, back: int, seen: int, length: int) -> int:
+    """How many of the history's last tokens also end at `back`, where `length` are known to."""
+    while back + length < seen:
+        ids, is_whole = ids_ending_at(job, length, seen)
+        others, other_is_whole = ids_ending_at(job, back + length, seen)
+        if is_whole and other_is_whole:
+            shared = blocks.since_difference(ids, others)
+        else:
+            shared = int(token_back(job, length) == token_back(job, back + length))
+        if not shared:
+            break
+        length += shared
+    return length
 
 
 @kernel
