@@ -26,8 +26,8 @@ from logitsieve.backends.cpu.kernels.row import (
     top_logit,
     window,
 )
+from logitsieve.backends.cpu.kernels.sorting import sort_weights
 from logitsieve.backends.cpu.layout import Row
-from logitsieve.backends.cpu.structs import Doubles
 
 
 @kernel
@@ -137,26 +137,6 @@ def count_goal(centre: float, count: int, top: float) -> Goal:
 
 
 @kernel
-def _sort_falling(values: Doubles, spare: Doubles, count: int) -> None:
-    """A merge sort. It reads memory in order, and so keeps its pace on lists beyond the cache."""
-    source, target, width = values, spare, 1
-    while width < count:
-        for start in range(0, count, 2 * width):
-            middle, stop = min(start + width, count), min(start + 2 * width, count)
-            left, right = start, middle
-            while left < middle and right < stop:
-                takes_left = source[left] >= source[right]
-                target[left + right - middle] = max(source[left], source[right])
-                left, right = left + takes_left, right + 1 - takes_left
-            rest = left if left < middle else right
-            for place in range(left + right - middle, stop):
-                target[place], rest = source[rest], rest + 1
-        source, target, width = target, source, 2 * width
-    for place in range(count):
-        values[place] = source[place]
-
-
-@kernel
 def list_best(row: Row, wanted: int) -> int:
     """Write the `wanted` largest logits to `row.weights`, falling. Returns how many there are."""
     size, least, tie, most = row.size, -INF, -INF, row.size
@@ -171,7 +151,7 @@ def list_best(row: Row, wanted: int) -> int:
         count += best[count] >= least
     row.size = size  # The copies were only borrowed.
 
-    _sort_falling(best, row.amounts, 0 if row.out_of_room else count)
+    sort_weights(row, 0 if row.out_of_room else count)
     listed = min(wanted, most)
     if listed > row.capacity:
         row.out_of_room, listed = 1, row.capacity
