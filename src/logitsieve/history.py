@@ -33,11 +33,11 @@ class History:
     """Ctrl-C can come at any moment, so a step happens whole or not at all.
 
     A step first writes its tokens and states past the end, where nothing reads them. It then
-    appends its checkpoint, which is one operation. A rewind only drops checkpoints.
+    raises `steps`, which is one operation. A rewind only lowers it.
     """
 
     def __init__(self, prompts: list[Ids], starts: list[State]) -> None:
-        self.prompts, self.size = prompts, len(prompts)
+        self.prompts, self.size, self.steps = prompts, len(prompts), 0
         self.largest_id = max((int(ids.max(initial=-1)) for ids in prompts), default=-1)
         """No row holds a larger id. It may be one that was rewound."""
         self._checkpoints = [_Checkpoint((), (0,) * self.size)]
@@ -45,38 +45,39 @@ class History:
         self._states = array.array("d", itertools.chain(*starts))
         """All rows' states before the first step, then after it, and so on."""
         self._bounds = [0, *itertools.accumulate(map(len, starts))]
+        self._last_written = 0, starts
+        """A step and its states, since reading them back would slow the next step."""
         self._counts: dict[tuple[int, bool], tuple[Counts, int]] = {}
         """By row and whether the prompt is in them: counts, and how many generated they cover."""
 
     @property
-    def steps(self) -> int:
-        return len(self._checkpoints) - 1
-
-    @property
     def shape(self) -> Shape:
-        return self._checkpoints[-1].shape
+        return self._checkpoints[self.steps].shape
 
     def length(self, row: int, step: int) -> int:
         """How many tokens a row had generated at a step."""
         return step - self._checkpoints[step].skipped[row]
 
     def generated(self, row: int) -> Ids:
-        return self._tokens[row][: self.length(row, len(self._checkpoints) - 1)]
+        return self._tokens[row][: self.length(row, self.steps)]
 
     def states(self, step: int) -> list[State]:
+        if step == self._last_written[0]:
+            return self._last_written[1]
         start = step * self._bounds[-1]
         numbers = tuple(self._states[start : start + self._bounds[-1]])
         return [numbers[first:last] for first, last in itertools.pairwise(self._bounds)]
 
     def record(self, shape: Shape, tokens: Sequence[int], states: list[State] | None) -> None:
         """Take a step. A row whose token is negative stays as it is; so do all states, if None."""
-        checkpoint, step = self._checkpoints[-1], len(self._checkpoints) - 1
-        is_usual = shape == checkpoint.shape
+        step = self.steps
+        earlier_shape, skipped = checkpoint = self._checkpoints[step]
+        is_usual = shape == earlier_shape
         for row, token in enumerate(tokens):
             if token < 0:
                 is_usual = False
                 continue
-            ids, length = self._tokens[row], step - checkpoint.skipped[row]
+            ids, length = self._tokens[row], step - skipped[row]
             if length == len(ids):
                 ids = self._tokens[row] = np.resize(ids, 2 * length + 64)
             ids[length] = token
@@ -86,18 +87,23 @@ class History:
             if states is None or not is_usual:
                 rows = zip(tokens, self.states(step), states or self.states(step), strict=True)
                 states = [old if token < 0 else new for token, old, new in rows]
-            self._states[(step + 1) * width :] = array.array("d", itertools.chain(*states))
+            del self._states[(step + 1) * width :]
+            for state in states:
+                self._states.extend(state)
+            self._last_written = step + 1, states.copy()
         if not is_usual:
-            rows_skipped = zip(checkpoint.skipped, tokens, strict=True)
+            rows_skipped = zip(skipped, tokens, strict=True)
             checkpoint = _Checkpoint(shape, tuple(n + (token < 0) for n, token in rows_skipped))
-        self._checkpoints.append(checkpoint)
+        self._checkpoints[step + 1 :] = (checkpoint,)
+        self.steps = step + 1
 
     def rewind_to(self, step: int) -> None:
         for row, with_prompt in list(self._counts):  # While the tokens are still there to remove.
             length = self.length(row, step)
             if self._counts[row, with_prompt][1] > length:
                 self._move_counts(row, with_prompt, length)
-        self._checkpoints[step:] = [self._checkpoints[step]._replace(shape=self.shape)]
+        self._checkpoints[step] = self._checkpoints[step]._replace(shape=self.shape)
+        self.steps = step
 
     def copy(self) -> "History":
         twin = copy.copy(self)
@@ -107,9 +113,10 @@ class History:
 
     def to_plain(self) -> dict[str, Any]:
         """Lists and new arrays. `skips` has the step and row of each token that was not given."""
+        checkpoints = self._checkpoints[: self.steps + 1]
         skips = [
             (step, row)
-            for step, (before, after) in enumerate(itertools.pairwise(self._checkpoints))
+            for step, (before, after) in enumerate(itertools.pairwise(checkpoints))
             if before is not after
             for row in range(self.size)
             if after.skipped[row] > before.skipped[row]
@@ -138,9 +145,8 @@ class History:
                 skipped[row] += 1
             checkpoints += checkpoints[-1:] * (step + 1 - len(checkpoints))
             checkpoints.append(_Checkpoint(shape, tuple(skipped)))
-        self._checkpoints = checkpoints + checkpoints[-1:] * (
-            len(plain["states"]) - len(checkpoints)
-        )
+        self.steps = len(plain["states"]) - 1
+        self._checkpoints = checkpoints + checkpoints[-1:] * (self.steps + 1 - len(checkpoints))
 
     def counts(self, row: int, wanted: Iterable[bool]) -> KnownCounts:
         """A row's counts with the prompt (True) or without it, where the history is long."""

@@ -105,7 +105,7 @@ class Sampler:
     def state(self) -> State | list[State] | None:
         """The feedback state, as `draw` gives it. None before the first step."""
         history = self._caught_up()
-        states = history.states(history.steps)
+        states = list(history.states(history.steps))
         return None if not history.steps else states if history.shape else states[0]
 
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
@@ -280,7 +280,7 @@ class Sampler:
     def _fit(self, shape: Shape, vocabulary: int) -> History:
         """The history, checked against the logits that have come."""
         self._begin(shape)
-        history = self._caught_up()
+        history = self._history if self._mirror is None else self._caught_up()
         if history.largest_id >= vocabulary > 0:
             _check_ids(history, vocabulary)
         if vocabulary != self._vocabulary:
@@ -321,7 +321,8 @@ class Sampler:
         return batch
 
     def _record(self, shape: Shape, tokens: Ids, states: list[State] | None) -> None:
-        self._changing(self.step).record(shape, tokens.tolist(), states)
+        history = self._history if self._mirror is None else self._changing(self.step)
+        history.record(shape, tokens.tolist(), states)
 
 
 def _own_counters(name: str, value: Any, bits: int) -> Any:

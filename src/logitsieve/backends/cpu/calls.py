@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from ctypes import c_int64, c_void_p
+from ctypes import POINTER, c_int64, cast
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ _HEADER, _COLUMNS = len(layout.Call.names()), len(layout.Job.names())
 _ONE_JOB = struct.Struct(f"{_HEADER}q2qQ{_COLUMNS - 3}q")  # The seed alone can pass 2**63.
 _PLAIN_JOB = struct.Struct(f"{_HEADER}q2qQq{8 * (_COLUMNS - 4)}x")  # Zeros after the step.
 _ANY_ROW = c_int64(layout.DONE)
-_OBJECT_HEADER = object.__basicsize__
+_FIRST_FIELDS = cast(object.__basicsize__, POINTER(c_int64))
+"""At an object's address in words: the first field after its header."""
 _NO_HISTORY = (0, 0, 0, 0, 0)
 
 Column = int | list[int] | Array
@@ -136,7 +137,7 @@ def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -
 
 def _address(array: Array) -> int:
     """`array.ctypes.data`, without its 2 µs: NumPy's C interface makes it the first field."""
-    return c_void_p.from_address(id(array) + _OBJECT_HEADER).value or 0
+    return _FIRST_FIELDS[id(array) >> 3]  # type: ignore[no-any-return]
 
 
 def _fill(table: Ids, header: tuple[int, ...], columns: tuple[Column, ...]) -> None:
