@@ -18,6 +18,7 @@ SECTIONS = {
         chains.other_calls,
         chains.hard,
         scaling.vocabulary,
+        scaling.deep_sorts,
         scaling.batch,
         scaling.history,
         engines.engines,

@@ -16,20 +16,29 @@ from benchmarks import data
 from benchmarks.chains import COMMON, SINGLE, extras
 from benchmarks.timing import table
 
-_FIRST_TOKEN = "import numpy, logitsieve; logitsieve.sample(numpy.zeros(9, 'f4'), 'TopP(0.9)')"
+_LIST = "import logitsieve; logitsieve.sample([0.0] * 9, 'TopP(0.9)')"
+_ARRAY = "import numpy, logitsieve; logitsieve.sample(numpy.zeros(9, 'f4'), 'TopP(0.9)')"
 
 
 def startup() -> None:
-    def process(cache: str) -> float:
+    def process(code: str, cache: str) -> float:
         start = time.perf_counter()
         environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-        subprocess.run([sys.executable, "-c", _FIRST_TOKEN], check=True, env=environment)
+        subprocess.run([sys.executable, "-c", code], check=True, env=environment)
         return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm = process(cache), np.median([process(cache) for _ in range(7)])
-    rows = [["With nothing compiled", f"{cold:.1f}", 30], ["Afterwards", f"{warm:.2f}", 1.5]]
-    table("A whole process that draws one token", ["", "Seconds", "Ceiling"], rows)
+        turns = [[process(code, cache) for code in ("import numpy", _LIST)] for _ in range(15)]
+        cold = process(_ARRAY, cache)
+        turns = [[*turn, process("import numpy", cache), process(_ARRAY, cache)] for turn in turns]
+    unit, short, later_unit, warm = np.median(turns, axis=0)
+    rows = [
+        ["A short list, with nothing compiled", f"{short:.2f}", f"{short / unit:.1f}", "5 imports"],
+        ["An array, with nothing compiled", f"{cold:.1f}", f"{cold / unit:.0f}", "30 s"],
+        ["An array, afterwards", f"{warm:.2f}", f"{warm / later_unit:.1f}", "5 imports"],
+    ]
+    header = ["", "Seconds", "In imports of NumPy", "Ceiling"]
+    table("A whole process that draws one token", header, rows)
 
 
 def _scratch_in_rows(chain: ls.Chain, row: np.ndarray) -> float:

@@ -29,6 +29,19 @@ def vocabulary() -> None:
     table("Vocabulary, in µs", ["Chain", *(f"V = {size:,}" for size in sizes)], rows)
 
 
+def deep_sorts() -> None:
+    rng, sizes = np.random.default_rng(0), (data.VOCABULARY, 10 * data.VOCABULARY)
+    noise = [rng.normal(size=(2, size)).astype(np.float32) for size in sizes]
+
+    def rows() -> Iterator[list[object]]:
+        for text in ("TopH(0.9, 10000000)", "TailFree(0.95)"):
+            small, large = (time_ours(ls.parse(text), logits).median / 1000 for logits in noise)
+            yield [f"`{text}`", f"{small:.1f}", f"{large:.0f}", f"{large / small:.0f}x"]
+
+    header = ["Chain", *(f"V = {size:,}" for size in sizes), "Growth"]
+    table("Sorting a whole row of normal noise, in ms", header, rows())
+
+
 def batch() -> None:
     def rows() -> Iterator[list[object]]:
         with ThreadPoolExecutor(1) as helper:
