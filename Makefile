@@ -75,8 +75,8 @@ test: .venv/.browser-ready
 
 # On aarch64, emulated by Debian's qemu-user. Compiling first spares each worker from doing it.
 test-arm: .venv/arm/.ready
-	PYTHONPATH=src .venv/arm/python -m logitsieve compile
-	PYTHONPATH=src .venv/arm/python -m pytest --numprocesses 2 $(CPU_TESTS) $(ARGS)
+	PYTHONPATH=src .venv/arm/bin/python -m logitsieve compile
+	PYTHONPATH=src .venv/arm/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(ARGS)
 
 test-versions: .venv/OLDEST/.ready .venv/NEWEST/.ready
 	.venv/OLDEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)

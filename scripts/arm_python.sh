@@ -1,9 +1,9 @@
 #!/bin/sh
 # Usage: arm_python.sh FOLDER HOST_PYTHON REQUIREMENT...
-# On Debian, makes FOLDER/python: Debian's arm64 Python under qemu-user, with aarch64 wheels.
+# On Debian, makes FOLDER/bin/python: Debian's arm64 Python under qemu-user, with aarch64 wheels.
 set -eu
 rm -rf "$1"
-mkdir -p "$1"
+mkdir -p "$1/bin"  # Directly inside a virtual environment, Python would use its packages.
 folder=$(cd "$1" && pwd) host_python=$2
 shift 2
 
@@ -29,14 +29,14 @@ done
 [ -e "$folder/root/lib" ] || ln -s usr/lib "$folder/root/lib"
 
 # With -0, sys.executable is this script, so that Python can start itself again.
-cat >"$folder/python" <<END
+cat >"$folder/bin/python" <<END
 #!/bin/sh
 export PYTHONHOME="$folder/root/usr" PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$folder/wheels"
-exec qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" -0 "$folder/python" "$folder/root/usr/bin/python3" "\$@"
+exec qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" -0 "$folder/bin/python" "$folder/root/usr/bin/python3" "\$@"
 END
-chmod +x "$folder/python"
+chmod +x "$folder/bin/python"
 
-version=$("$folder/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+version=$("$folder/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 "$host_python" -m pip install --quiet --target "$folder/wheels" --only-binary :all: \
     --python-version "$version" --platform manylinux2014_aarch64 \
     --platform manylinux_2_27_aarch64 --platform manylinux_2_28_aarch64 "$@"
