@@ -1,77 +1,73 @@
-"""What sharded draws exchange, counted in real processes on gloo."""
+"""Sharded draws beside a plain gather, in real processes on gloo."""
 
-import contextlib
 import tempfile
 import time
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+import logitsieve as ls
 from benchmarks.stored import stored_rows
 from benchmarks.timing import table
 from logitsieve.adapters import sharded
 
 CHAINS = [
-    "Greedy()",
-    "Temperature(0.8)",
-    "MinP(0.05) | Temperature(1.5)",
-    "TopK(3000)",
     "Temperature(0.8) | TopP(0.95)",
     "TopK(40) | TopP(0.95) | MinP(0.05) | Temperature(0.8)",
     "RepetitionPenalty(1.1) | FrequencyPenalty(0.2) | Temperature(0.8) | TopP(0.95)",
-    "Temperature(2.5) | TopK(3000) | TopP(0.9)",
 ]
+RANKS, TURNS = 2, 300
 
 
-@contextlib.contextmanager
-def traffic() -> Iterator[list[int]]:
-    """The bytes that each collective leaves on this rank, its own share included."""
-    sizes, all_gather = [], dist.all_gather
-
-    def counted(parts: list[torch.Tensor], *others: Any, **options: Any) -> Any:
-        sizes.append(sum(part.nbytes for part in parts))
-        return all_gather(parts, *others, **options)
-
-    with mock.patch.object(dist, "all_gather", counted):
-        yield sizes
+def _all_gather(tensor: torch.Tensor) -> list[torch.Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(RANKS)]
+    dist.all_gather(parts, tensor)
+    return parts
 
 
-def _lines(part: torch.Tensor, gathered: int) -> Iterator[list[object]]:
-    for chain in CHAINS:
-        sizes, seconds = [], []
-        for step in range(4 * len(part)):
-            start = time.perf_counter()
-            with traffic() as one:
-                sharded.sample(part[step // 4], chain, seed=1, step=step, generated=range(256))
-            sizes.append(one)
-            seconds.append(time.perf_counter() - start)
-        rounds, mean = [*map(len, sizes)], np.mean([*map(sum, sizes)])
-        yield [
-            f"`{chain}`",
-            f"{np.mean(rounds):.1f}",
-            max(rounds),
-            f"{mean:,.0f}",
-            f"{mean / gathered:.2%}",
-            f"{np.median(seconds) * 1e3:.1f}",
-        ]
+def _ways(part: torch.Tensor, chain: ls.Chain) -> list[Callable[[int], torch.Tensor]]:
+    """A plain gather; the same after one small round; and ours."""
+    given = {"seed": 1, "generated": list(range(256))}
+
+    def plain(step: int) -> torch.Tensor:
+        return ls.sample(torch.cat(_all_gather(part), -1), chain, step=step, **given)
+
+    def with_round(step: int) -> torch.Tensor:
+        _all_gather(torch.zeros(4, dtype=torch.int64))
+        return plain(step)
+
+    return [plain, with_round, lambda step: sharded.sample(part, chain, step=step, **given)]
 
 
-def _rank(rank: int, count: int, folder: str) -> None:
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
-    rows = torch.tensor(stored_rows()).bfloat16()
-    lines = list(_lines(rows.tensor_split(count, 1)[rank], rows[0].nbytes))
+def _lines(parts: torch.Tensor) -> Iterator[list[object]]:
+    for text in CHAINS:
+        for rows in (1, 16):
+            ways, times = _ways(parts[-rows:].contiguous(), ls.parse(text)), np.empty((TURNS, 3))
+            for step in range(TURNS):  # In turns, so that a busy machine slows all three alike.
+                tokens = []
+                for place in np.roll(range(3), step):
+                    start = time.perf_counter()
+                    tokens.append(ways[place](step).tolist())
+                    times[step, place] = (time.perf_counter() - start) * 1e3
+                assert tokens[0] == tokens[1] == tokens[2]
+            plain, with_round, ours = np.median(times, axis=0)
+            cells = (f"{value:.2f}" for value in (plain, with_round, ours, ours / with_round))
+            yield [f"`{text}`", rows, *cells]
+
+
+def _rank(rank: int, folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=RANKS, rank=rank)
+    lines = list(_lines(torch.tensor(stored_rows()).bfloat16().tensor_split(RANKS, 1)[rank]))
     dist.barrier()
     dist.destroy_process_group()  # Left to the exit, gloo's threads can abort the process.
     if rank == 0:
-        header = ["Chain", "Rounds", "At most", "Bytes", "Of a gather", "ms"]
-        table(f"One bfloat16 row over {count} ranks", header, lines)
+        header = ["Chain", "Rows", "Gather", "With a small round", "logitsieve", "Ratio"]
+        table(f"bfloat16 rows over {RANKS} ranks, in ms", header, lines)
 
 
 def sharding() -> None:
-    for count in (2, 4):
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(_rank, (count, folder), count)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (folder,), RANKS)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 import logitsieve as ls
 from logitsieve.stages import parameters
-from logitsieve.stages.base import STAGES
+from logitsieve.stages.base import STAGES, Builtin
 
 SIZES = [1, 2, 5, 31, 127, 128, 129, 300, 1000, 2500, 5003, 20_011]
 DTYPES = [np.float32, np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
+WITH_KERNELS = [cls for cls in STAGES.values() if cls.lower is not Builtin.lower]
 EXTREMES = [1e-300, 1e-30, 1e30, 1e300]
 
 ROWS = {
@@ -71,7 +72,7 @@ def _values(domain, size, extreme):
 
 @st.composite
 def stages(draw, size, classes=None, extreme=False):
-    cls = draw(st.sampled_from(classes or list(STAGES.values())))
+    cls = draw(st.sampled_from(classes or WITH_KERNELS))
     required = {f.name for f in dataclasses.fields(cls) if f.default is dataclasses.MISSING}
     values = {
         name: draw(_values(domain, size, extreme))

@@ -14,7 +14,7 @@ import logitsieve as ls
 from logitsieve.adapters.transformers import generate_kwargs
 from logitsieve.cli import app
 from logitsieve.stages.base import STAGES
-from logitsieve.terminal import inert
+from logitsieve.support.terminal import inert
 
 CHAIN = "Ban([0]) | TopK(50) | Mirostat(4)"
 PLUGIN = '''
@@ -48,6 +48,15 @@ def generate(model_folder):
         return run("generate", *common, *arguments, **options)
 
     return call
+
+
+def test_the_kernel_compiles_while_the_model_loads(monkeypatch):
+    started = []
+    monkeypatch.setattr("logitsieve.backends.cpu.start_loading", lambda: started.append(True))
+    assert_refused(run("explain", "Hi", "--model", "./missing"), "no such folder")
+    assert not started
+    assert_refused(run("generate", "--model", "./missing"), "no such folder")
+    assert started
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import torch
 from test_cli import assert_refused, run
 
 import logitsieve as ls
-from logitsieve.evaluate import corpus
-from logitsieve.models.transformers import TransformersModel
+from logitsieve.comparing import corpus
+from logitsieve.generation.transformers import TransformersModel
 
 TEXT = "\n\n".join(f"The lamp turns {n} times. The <b>sea</b> is dark." for n in range(20))
 MEASURES = {"perplexity", "rep", "distinct", "zipf", "loops"}

@@ -8,7 +8,7 @@ from strategies import stages
 from test_cases import read_cases
 
 import logitsieve as ls
-from logitsieve.converting import convert
+from logitsieve.settings.converting import convert
 from logitsieve.settings.engines import PROFILES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

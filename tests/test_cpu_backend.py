@@ -1,15 +1,14 @@
 """The Numba backend against the reference."""
 
-import comparing
+import like_reference
 import numpy as np
 import pytest
-from comparing import is_like_reference, observe
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from strategies import calls
+from like_reference import is_like_reference, observe
+from strategies import WITH_KERNELS, calls
 
 import logitsieve as ls
-from logitsieve.stages.base import STAGES
 
 seeds = st.integers(0, 2**64 - 1)
 
@@ -18,7 +17,7 @@ def check_against_reference(call, seed):
     assume(is_like_reference(call, seed, "cpu"))
 
 
-@pytest.mark.parametrize("stage", STAGES.values())
+@pytest.mark.parametrize("stage", WITH_KERNELS)
 @given(data=st.data(), seed=seeds)
 def test_each_stage(stage, data, seed):
     check_against_reference(data.draw(calls(first=stage)), seed)
@@ -45,7 +44,7 @@ def test_a_near_tie_excuses_only_its_other_side(monkeypatch):
                 logits, chain if backend == "cpu" else given, arguments, seed, "reference"
             )
 
-        monkeypatch.setattr(comparing, "observe", pretend)
+        monkeypatch.setattr(like_reference, "observe", pretend)
         return is_like_reference(call, 1, "cpu")
 
     assert {backend_that_runs("TopK(2)"), backend_that_runs("TopK(3)")} == {True, False}

@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -42,6 +43,29 @@ def test_it_shows_the_branch_taken_and_can_be_replayed():
         counters = {"seed": report.seed, "step": report.step, "lane": report.lane}
         assert ls.sample(LOGITS, report.chain, **counters) == report.token
     assert notes == {("fired", 2), ("did not fire", 0)}
+
+
+@pytest.mark.parametrize(
+    ("row", "is_suspect"),
+    [
+        ([0.7, 0.2, 0.1, 0.0], True),
+        (np.full(3000, 1 / 3000, np.float16), True),
+        ([0.5, 0.5, -np.inf], True),
+        (np.log([0.7, 0.2, 0.1]), False),
+        ([0.7, 0.6, 0.1], False),
+        ([2.0, -1.0], False),
+        ([1.0], False),
+    ],
+)
+def test_it_says_when_logits_look_like_probabilities(row, is_suspect):
+    report = ls.explain(row, "TopK(2)")
+    for shown in (str(report), report._repr_html_(), str(report.to_dict()["warnings"])):
+        assert ("like probabilities" in shown) == is_suspect
+
+
+def test_it_pickles_without_a_tokenizer():
+    report = ls.explain(LOGITS, "TopK(2)")
+    assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()
 
 
 def test_it_converts_to_json():

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from comparing import is_like_reference
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from like_reference import is_like_reference
 from strategies import SIZES, calls
 
 # Interpreted, an example takes seconds.

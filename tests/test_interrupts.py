@@ -82,7 +82,8 @@ def test_on_the_host(chain, rows, steps, action):
 
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
-    ("functions", "rewound"), [({"Mirror._record"}, 0), ({"Mirror.catch_up", "Mirror.release"}, 1)]
+    ("functions", "rewound"),
+    [({"DeviceHistory.record"}, 0), ({"DeviceHistory.catch_up", "DeviceHistory.release"}, 1)],
 )
 def test_on_a_device(functions, rewound):
     """Interpreted, a step is slow. So one sampler takes every blow, each in a step of its own."""

@@ -62,11 +62,19 @@ def test_a_failed_write_costs_only_time(filled):
 
 
 def test_a_damaged_file_is_compiled_again(filled):
-    """Numba's settings for debugging are no part of the key, and so must not reach the compiler."""
+    """Neither an odd process nor Numba's settings for debugging may get in the compiler's way."""
     folder, single, _ = filled
     data = single.read_bytes()
     single.write_bytes(data[:5000] + bytes(4096) + data[9096:])
-    result = python(DRAW_SINGLE, NUMBA_CACHE_DIR=folder, NUMBA_DISABLE_JIT=1, NUMBA_DUMP_IR=1)
+    odd_process = """if True:
+        import os, sys, tempfile, logitsieve
+        with tempfile.TemporaryDirectory() as gone:
+            os.chdir(gone)
+        sys.path.append(None)
+        sys.stderr = type("Log", (), {"write": sys.stderr.write, "flush": sys.stderr.flush})()
+    """.rstrip()
+    variables = {"NUMBA_CACHE_DIR": folder, "NUMBA_DISABLE_JIT": 1, "NUMBA_DUMP_IR": 1}
+    result = python(odd_process + DRAW_SINGLE, **variables)
     assert_silently_prints(result, "[0] False\n")
     assert cache.unsealed(single.name, single.read_bytes())
 
@@ -153,6 +161,15 @@ def test_it_runs_with_nowhere_to_write_and_no_python_to_start(package):
         "import sys; sys.executable = ''" + DRAW_SINGLE, PYTHONPATH=package.parent, **places
     )
     assert_silently_prints(result, "[0] True\n")
+
+
+def test_without_source_files_to_key_it_there_is_no_cache(filled, monkeypatch):
+    folder, single, _ = filled
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder))
+    monkeypatch.setattr(cache, "_BACKEND", folder / "package.zip" / "cpu")
+    assert cache.read(single.name) is None
+    with pytest.raises(OSError, match="without the source files"):
+        cache.write(single.name, b"code")
 
 
 def test_the_compile_command(filled, monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitsieve.evaluate import measures
-from logitsieve.evaluate.measures import Text, score
+from logitsieve.comparing import measures
+from logitsieve.comparing.measures import Text, score
 
 
 def values(*texts):

@@ -11,7 +11,7 @@ import pytest
 from processes import python
 
 import logitsieve as ls
-from logitsieve.backends.program import plan_for
+from logitsieve.core.plan import plan_for
 
 LOGITS = np.random.default_rng(0).normal(size=(48, 90_000)).astype(np.float32) * 3
 CHAINS = ["TopP(0.9)", "Typical(0.5)", "RepetitionPenalty(2) | TopK(5000)", "Mirostat(9)"] * 12
@@ -119,6 +119,25 @@ def test_a_fork_and_ctrl_c_in_the_first_call(moment, tmp_path):
     """
     result = python(code, **({"NUMBA_CACHE_DIR": tmp_path} if moment == "compile" else {}))
     assert result.stdout == "interrupted\n1 41\n", result.stderr
+
+
+def test_a_first_call_imports_nothing_on_the_callers_thread():
+    """There, Ctrl-C or another thread's fork would leave the import half done."""
+    draw_all()
+    code = """
+        import sys, threading, numpy as np, logitsieve as ls
+        def watch(event, about):
+            if event == "import" and threading.current_thread() is threading.main_thread():
+                print(about[0])
+        sys.addaudithook(watch)
+        chain = "RepetitionPenalty(2) | DRY(1) | XTC(0.1, 0.5) | Typical(0.9) | Mirostat(3)"
+        for logits in [1.0, 2.0, 3.0], np.zeros((2, 3), np.float32):
+            sampler = ls.Sampler(chain, prompt=[1] * 2000)
+            sampler(logits), sampler.draw(logits, top=2), sampler.probs(logits)
+            str(sampler.explain(logits))
+    """
+    result = python(code)
+    assert (result.stdout, result.stderr) == ("", "")
 
 
 def test_a_first_call_as_the_program_ends():

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import logitsieve as ls
-from logitsieve.counts import Counts
+from logitsieve.core.counts import Counts
 from logitsieve.stages.history import repeat_lengths
 
 CHAIN = ls.parse("DRY(2) | FrequencyPenalty(0.3) | XTC(0.1, 0.5) | Mirostat(2) | AdaptiveP(0.3)")
@@ -69,12 +70,41 @@ class Labelled(ls.Sampler):
     pass
 
 
-def test_a_pickle_keeps_added_attributes_and_a_later_format_is_refused():
-    sampler = Labelled(CHAIN)
-    sampler.label = "mine"
-    assert pickle.loads(pickle.dumps(sampler)).label == sampler.copy().label == "mine"
+class WithHooks(ls.Sampler):
+    """The usual way to keep a lock out of a pickle."""
+
+    def __getstate__(self):
+        state = super().__getstate__() | {"label": "mine"}
+        del state["lock"]
+        return state
+
+    def __setstate__(self, state):
+        self.__dict__.update(state, lock=threading.Lock())
+
+
+def test_a_subclass_keeps_its_attributes_and_its_own_pickle_hooks():
+    plain, hooked = Labelled(CHAIN, seed=1), WithHooks(CHAIN, seed=1)
+    plain.label, hooked.lock = "mine", threading.Lock()
+    for sampler in (plain, hooked):
+        run(sampler, STEPS[:3])
+        twin = pickle.loads(pickle.dumps(sampler))
+        assert (twin.label, run(twin, STEPS[3:6])) == ("mine", run(sampler, STEPS[3:6]))
+
+
+def test_a_later_format_is_refused():
+    sampler = ls.Sampler(CHAIN)
     with pytest.raises(ValueError, match="format 99"):
-        sampler.__setstate__(sampler.__getstate__() | {"format": 99})
+        sampler.__setstate__(sampler.__getstate__() | {"pickle_format": 99})
+
+
+def test_accept_can_set_the_state():
+    sampler = ls.Sampler("Mirostat(1)")
+    sampler.accept([4, 5], state=[(3.0,), None])
+    assert (sampler.generated, sampler.state) == ([[4], [5]], [(3.0,), (2.0,)])
+    for mistake in ({"state": (1.0, 2.0)}, {"state": (1.0,), "logits": STEPS[0]}):
+        with pytest.raises(ValueError, match="state"):
+            sampler.accept([4, 5], **mistake)
+    assert sampler.step == 1
 
 
 @pytest.mark.parametrize("chain", ["DRY(0.8)", "RepetitionPenalty(1.1)"])

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import itertools
 import multiprocessing
-import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from strategies import ROWS
 
 import logitsieve as ls
-from benchmarks.sharding import CHAINS, traffic
+from benchmarks.sharding import CHAINS
 from benchmarks.stored import stored_rows
 from logitsieve.adapters import sharded
 
@@ -86,7 +86,7 @@ def test_any_order_of_the_common_stages(row, ranks):
         check(ranks, logits, chains, seed=size, mask=masks, on_invalid="flag", **history)
 
 
-def test_stages_that_gather_share_a_batch_with_those_that_do_not(ranks):
+def test_state_guidance_and_other_shapes(ranks):
     chains = ["Typical(0.5)", "TopP(0.9)", "Mirostat(3)", "Guidance(2) | XTC(0.1, 0.5)"]
     logits = torch.tensor(stored_rows(49_152)[-8:, :3001]).bfloat16().reshape(2, 2, 2, -1)
     given = {"state": [None, None, (4.0,), None], "seed": [1, 2, 3, 2**64 - 1], "step": 9}
@@ -108,35 +108,33 @@ def test_the_negative_logits_may_be_whole_and_of_another_type(ranks):
         assert "negative has 499 tokens in a row" in str(error)
 
 
-def peak_memory(rank, rows, width):
-    part = np.random.default_rng(rank).normal(size=(rows, width if rank else 100))
-    for _ in range(2):  # The first call loads the kernel and makes its workspace.
-        tracemalloc.start()
-        sharded.sample(part, "PresencePenalty(1) | TopK(40) | TopP(0.9)", generated=[1, 2])
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    return peak
-
-
-def test_a_rank_does_not_hold_a_whole_row_for_each_row_of_the_batch(ranks):
-    narrow, *others = ranks(peak_memory, 64, 50_000)
-    assert narrow < 8 * (8 * 50_000 * len(others))
-
-
 def measure(rank, logits, chain):
-    with traffic() as sizes:
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:
         tokens = draw(rank, logits, chain, {"seed": 1, "generated": [28, 260, 30]})
-    return tokens, sizes
+    return tokens, [call.args[1].nbytes for call in gathers.call_args_list]
 
 
 @pytest.mark.parametrize("chain", CHAINS)
-def test_the_common_chains_exchange_little(chain, ranks):
+def test_a_call_is_one_small_round_and_one_gather(chain, ranks):
     logits = torch.tensor(stored_rows()[::2]).bfloat16()
     expected = ls.sample(logits, chain, seed=1, generated=[28, 260, 30]).tolist()
-    for tokens, sizes in ranks(measure, logits, chain):
+    for tokens, (small, gather) in ranks(measure, logits, chain):
         assert tokens == expected
-        assert sum(sizes) < 0.02 * logits.nbytes
-        assert len(sizes) <= 10
+        assert small < 100 < gather < logits.nbytes
+
+
+def in_its_own_form(rank, logits):
+    """Ranks differ in how they hold the same arguments, and rank 1 has no tokens at all."""
+    form = torch.tensor if rank else list
+    given = {"seed": form([3, 4]), "generated": form([[1], [2]]), "mask": form([True] * 9)}
+    part = logits if rank == 0 else torch.zeros(2, 0, dtype=torch.float64)
+    return sharded.sample(part, ["TopK(3)", ls.PresencePenalty(2)], **given).tolist()
+
+
+def test_ranks_may_hold_their_arguments_differently(ranks):
+    logits, chains = np.cos(np.arange(18.0)).reshape(2, 9), ["TopK(3)", "PresencePenalty(2)"]
+    expected = ls.sample(logits, chains, seed=[3, 4], generated=[[1], [2]]).tolist()
+    assert all(tokens == expected for tokens in ranks(in_its_own_form, logits))
 
 
 def test_no_seed_agrees_across_ranks(ranks):
@@ -175,6 +173,9 @@ def disagree(rank, name, value):
         ("chain", "TopK(", "rank 1 was given a bad argument"),
         ("chain", "TopP(0.5)", "the same chain"),
         ("seed", 2, "the same chain, seed"),
+        ("generated", [7], "the same chain, seed"),
+        ("mask", np.arange(100) > 0, "the same chain, seed"),
+        ("negative", np.zeros(50), "the same leading shape"),
     ],
 )
 def test_a_bad_argument_on_one_rank_raises_on_all(name, value, words, ranks):

@@ -1,23 +1,17 @@
 """Turn a language model's logits into the next token: exactly, quickly and reproducibly."""
 
-from logitsieve import classic as classic
-from logitsieve.auditing import Audit as Audit
-from logitsieve.auditing import audit as audit
-from logitsieve.chain import Chain as Chain
-from logitsieve.chain import Context as Context
-from logitsieve.chain import Stage as Stage
-from logitsieve.explaining import Explanation as Explanation
-from logitsieve.explaining import explain as explain
-from logitsieve.prepared import PreparedBatch as PreparedBatch
-from logitsieve.results import Draw as Draw
-from logitsieve.sampler import Sampler as Sampler
-from logitsieve.sampling import draw as draw
-from logitsieve.sampling import logprobs as logprobs
-from logitsieve.sampling import probs as probs
-from logitsieve.sampling import sample as sample
-from logitsieve.settings.loading import load_settings as load_settings
-from logitsieve.settings.loading import parse_settings as parse_settings
-from logitsieve.settings.settings import Settings as Settings
+from logitsieve import classic
+from logitsieve.chain import Chain, Context, Stage
+from logitsieve.core.results import Draw
+from logitsieve.core.tokenizer import resolve_text
+from logitsieve.explaining import Explanation, explain
+from logitsieve.prepared import PreparedBatch
+from logitsieve.sampler import Sampler
+from logitsieve.sampling import draw, logprobs, probs, sample
+from logitsieve.settings.auditing import Audit, audit
+from logitsieve.settings.loading import load_settings, parse_settings
+from logitsieve.settings.settings import Settings
+from logitsieve.stages.base import STAGES as _STAGES
 from logitsieve.stages.edit import *
 from logitsieve.stages.entropy import *
 from logitsieve.stages.feedback import *
@@ -25,5 +19,18 @@ from logitsieve.stages.history import *
 from logitsieve.stages.rank import *
 from logitsieve.stages.scale import *
 from logitsieve.stages.threshold import *
-from logitsieve.syntax import parse as parse
-from logitsieve.text import resolve_text as resolve_text
+from logitsieve.support.pickling import keep_old_names as _keep_old_names
+from logitsieve.syntax import parse
+
+__version__ = "0.1.0"
+__all__ = [
+    "Audit", "Chain", "Context", "Draw", "Explanation", "PreparedBatch", "Sampler", "Settings",
+    "Stage", "audit", "classic", "draw", "explain", "load_settings", "logprobs", "parse",
+    "parse_settings", "probs", "resolve_text", "sample",
+]  # fmt: skip
+
+# Type checkers know the stages by the imports above. A new one is public without being listed.
+globals().update(_STAGES)
+__all__.extend(_STAGES)
+
+_keep_old_names()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsieve.limits import MAX_COINS, MAX_STAGES
+from logitsieve.support.limits import MAX_COINS, MAX_STAGES
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]

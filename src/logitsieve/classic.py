@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsieve.backends.arrays import BFLOAT16, Array, read_logits, widen
 from logitsieve.chain import Chain, Floats
+from logitsieve.core.arrays import BFLOAT16, Array, read_logits, widen
 from logitsieve.sampling import logprobs
 from logitsieve.stages.entropy import Typical
 from logitsieve.stages.parameters import Choice, Count, Number

@@ -5,18 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitsieve.backends import arguments
-from logitsieve.backends.arguments import State
-from logitsieve.backends.batch import fresh_seed, read_plans
-from logitsieve.backends.choice import check_name
-from logitsieve.backends.program import ChainLike, Plan, plan_for
-from logitsieve.background import import_whole
-from logitsieve.limits import MAX_VOCABULARY
-from logitsieve.results import Draw
+from logitsieve.backends.dispatch import check_name
+from logitsieve.core import arguments
+from logitsieve.core.arguments import State, fresh_seed
+from logitsieve.core.plan import ChainLike, Plan, plan_for, read_plans
+from logitsieve.core.results import Draw
 from logitsieve.stages.parameters import Count
+from logitsieve.support.background import import_whole
+from logitsieve.support.limits import MAX_VOCABULARY
 
 if TYPE_CHECKING:
-    from logitsieve.backends.gpu.ledger import Ledger
+    from logitsieve.backends.gpu.request_table import RequestTable
 
 
 class PreparedBatch:
@@ -47,14 +46,18 @@ class PreparedBatch:
         device: Any = None,
     ) -> None:
         check_name("gpu")
-        ledger = import_whole("logitsieve.backends.gpu.ledger")  # It imports torch and Triton.
+        module = import_whole(
+            "logitsieve.backends.gpu.request_table"
+        )  # It imports torch and Triton.
         self._size = Count(1).check("PreparedBatch: size", size)
         self._vocabulary = Count(1, MAX_VOCABULARY).check("PreparedBatch: vocabulary", vocabulary)
         history = Count(0, 2**28).check("PreparedBatch: history", history)
         if isinstance(room_for, ChainLike):
             room_for = [room_for]
         plans = [self._plan(chain) for chain in room_for]
-        self._ledger: Ledger = ledger.Ledger(self._size, self._vocabulary, history, plans, device)
+        self._table: RequestTable = module.RequestTable(
+            self._size, self._vocabulary, history, plans, device
+        )
 
     def set_row(
         self,
@@ -78,18 +81,18 @@ class PreparedBatch:
         ]
         (start,) = arguments.read_states(state, [plan.start_state], ())
         stream = [int(np.ravel(np.asarray(counter, np.uint64))[0]) for counter in counters]
-        self._ledger.write(row, plan, stream, prompt, generated, start)
+        self._table.write(row, plan, stream, prompt, generated, start)
 
     def set_chain(self, row: int, chain: ChainLike) -> None:
         """Change only a row's chain. Its state starts again if the feedback stages are others."""
-        self._ledger.change_chain(self._row(row), self._plan(chain))
+        self._table.change_chain(self._row(row), self._plan(chain))
 
     def clear_row(self, row: int) -> None:
-        self._ledger.clear(self._row(row))
+        self._table.clear(self._row(row))
 
     def state(self, row: int) -> State:
         """A row's feedback state, to give to `set_row` later. This waits for the device."""
-        return self._ledger.state(self._row(row))
+        return self._table.state(self._row(row))
 
     def sample(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
@@ -98,13 +101,13 @@ class PreparedBatch:
 
         Line i belongs to row i, or to `rows[i]`: a tensor of distinct rows, with -1 for none.
         """
-        return self._ledger.sample(logits, rows, mask, negative)
+        return self._table.sample(logits, rows, mask, negative)
 
     def draw(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
     ) -> Draw:
         """Like `sample`, with the log-probabilities. The state stays in the rows."""
-        return Draw(*self._ledger.draw(logits, rows, mask, negative))
+        return self._table.draw(logits, rows, mask, negative)
 
     def _row(self, row: int) -> int:
         return int(Count(0, self._size - 1).check("row", row))
@@ -112,13 +115,9 @@ class PreparedBatch:
     def _plan(self, chain: ChainLike) -> Plan:
         plan = plan_for(chain)
         read_plans(plan.chain, (), self._vocabulary, has_negative=True)
-        if plan.custom is not None:
-            raise ValueError(f"the GPU cannot run your own stage {type(plan.custom).__name__}")
         return plan
 
     def _ids(self, name: str, value: Any) -> Any:
         history = arguments.read_history(name, value, ())
         ids = history[0] if isinstance(history, list) else history
-        if (token := arguments.first_bad_id(ids, self._vocabulary)) is not None:
-            raise arguments.bad_id_error(name, token, self._vocabulary)
-        return ids
+        return arguments.check_ids(name, ids, self._vocabulary)

@@ -3,17 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
-from logitsieve.backends import mixture
-from logitsieve.backends.arguments import State
-from logitsieve.backends.arrays import Array, narrow
-from logitsieve.backends.batch import NOTHING, Batch
-from logitsieve.backends.choice import choose, load_gpu, wants_gpu
-from logitsieve.backends.program import ChainLike
-from logitsieve.backends.shortcut import FAST, try_pick
-from logitsieve.chain import Ids
-from logitsieve.results import Draw, checked, make_draw, next_states, shaped, wants_flags
+from logitsieve.backends.dispatch import backend_for
+from logitsieve.backends.single_row import FAST, try_pick
+from logitsieve.core.plan import ChainLike
+from logitsieve.core.request import NOTHING, Request
+from logitsieve.core.results import Draw, wants_flags
 from logitsieve.stages.parameters import Count
 
 Chains = ChainLike | Sequence[ChainLike]
@@ -64,9 +58,6 @@ def sample(
     0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
-    if (backend == "gpu" or hasattr(logits, "is_cuda")) and wants_gpu(backend, logits, chain):
-        given = _given(prompt, generated, state, mask, negative)
-        return load_gpu().sample(logits, chain, flag, seed=seed, step=step, lane=lane, **given)
     bare = prompt is generated is NOTHING and lane is state is mask is negative is None
     if (
         bare
@@ -74,9 +65,10 @@ def sample(
         and (done := try_pick(logits, chain, seed, 0 if step is None else step))
     ):
         return done[1]
-    batch = prepare(logits, chain, prompt, generated, state, mask, negative, flag)
-    batch.set_stream(seed, step, lane)
-    return shaped(batch, checked(batch, choose(backend, batch).pick(batch), flag))
+    request = Request(
+        logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
+    )
+    return backend_for(request).sample(request)
 
 
 def draw(
@@ -106,13 +98,10 @@ def draw(
     array([0, 1])
     """
     flag = wants_flags(on_invalid)
-    if wants_gpu(backend, logits, chain):
-        given = _given(prompt, generated, state, mask, negative)
-        given |= {"seed": seed, "step": step, "lane": lane}
-        return Draw(*load_gpu().draw(logits, chain, flag, checked_top(top), **given))
-    batch = prepare(logits, chain, prompt, generated, state, mask, negative, flag)
-    batch.set_stream(seed, step, lane)
-    return draw_batch(batch, backend, top, flag)[0]
+    request = Request(
+        logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
+    )
+    return backend_for(request).draw(request, checked_top(top))
 
 
 def probs(
@@ -131,10 +120,10 @@ def probs(
     >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
     array([0.525, 0.475, 0.   ])
     """
-    if wants_gpu(backend, logits, chain):
-        given = _given(prompt, generated, state, mask, negative)
-        return load_gpu().whole_rows(logits, chain, exponentiate=True, **given)
-    return probs_batch(prepare(logits, chain, prompt, generated, state, mask, negative), backend)
+    request = Request(
+        logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
+    )
+    return backend_for(request).logprobs(request, exponentiate=True)
 
 
 def logprobs(
@@ -153,54 +142,11 @@ def logprobs(
     >>> logprobs([2.0, 1.9, -1.0], "TopK(2)").round(3)
     array([-0.644, -0.744,   -inf])
     """
-    if wants_gpu(backend, logits, chain):
-        given = _given(prompt, generated, state, mask, negative)
-        return load_gpu().whole_rows(logits, chain, exponentiate=False, **given)
-    batch = prepare(logits, chain, prompt, generated, state, mask, negative)
-    return shaped(batch, narrow(_whole_rows(batch, backend), batch.result_type))
-
-
-def _given(*values: Any) -> dict[str, Any]:
-    return dict(zip(("prompt", "generated", "state", "mask", "negative"), values, strict=True))
+    request = Request(
+        logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
+    )
+    return backend_for(request).logprobs(request, exponentiate=False)
 
 
 def checked_top(top: int) -> int:
     return _TOP.check("top", top) or 0
-
-
-def prepare(
-    logits: Any,
-    chain: Chains,
-    prompt: Any,
-    generated: Any,
-    state: Any,
-    mask: Any,
-    negative: Any,
-    flag: bool = False,
-) -> Batch:
-    batch = Batch(logits, chain, mask, negative)
-    batch.set_history(prompt, generated, flag)
-    if state is not None:
-        batch.set_state(state)
-    return batch
-
-
-def draw_batch(batch: Batch, backend: str, top: int, flag: bool) -> tuple[Draw, Ids, list[State]]:
-    """The caller's result, and its tokens and states with one entry for each row."""
-    top = min(checked_top(top), batch.vocabulary)
-    scores = mixture.draw(choose(backend, batch), batch, top)
-    tokens = checked(batch, scores.token, flag)
-    states = next_states(batch, tokens, scores)
-    return make_draw(batch, tokens, scores, states), tokens, states
-
-
-def probs_batch(batch: Batch, backend: str) -> Any:
-    rows = _whole_rows(batch, backend)
-    with np.errstate(under="ignore"):
-        return shaped(batch, np.exp(rows, out=rows).astype(batch.result_type, copy=False))
-
-
-def _whole_rows(batch: Batch, backend: str) -> Array:
-    rows, faults = mixture.logprobs(choose(backend, batch), batch)
-    checked(batch, faults, flag=False)
-    return rows

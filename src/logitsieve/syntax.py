@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from logitsieve.chain import Chain, Stage
-from logitsieve.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
 from logitsieve.stages.base import STAGES
-from logitsieve.terminal import visible
+from logitsieve.support.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
+from logitsieve.support.terminal import visible
 
 # A closing quote is optional, so that an unclosed string is passed over once and not per quote.
 _STRING_OR_COMMENT = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?""")

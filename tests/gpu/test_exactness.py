@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from comparing import is_like_reference
+from like_reference import is_like_reference
 
 import logitsieve as ls
 from benchmarks.stored import stored_rows

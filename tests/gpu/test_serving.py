@@ -83,7 +83,7 @@ def test_a_sampler_steps_without_waiting_and_can_still_go_back(gpu, no_waiting):
 
 
 def test_a_sampler_outgrows_its_first_buffers(gpu, monkeypatch):
-    monkeypatch.setattr("logitsieve.mirror.SPARE", 1)
+    monkeypatch.setattr("logitsieve.backends.gpu.device_history.SPARE", 1)
     sampler = ls.Sampler("NoRepeatNGram(1) | Greedy()", backend="gpu")
     logits = -torch.arange(80.0, device=gpu)
     assert [sampler(logits).item() for _ in range(8)] == sampler.generated == list(range(8))

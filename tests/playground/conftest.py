@@ -6,9 +6,9 @@ import threading
 import pytest
 import uvicorn
 
-from logitsieve.models.transformers import TransformersModel
+from logitsieve.generation.transformers import TransformersModel
 from logitsieve.playground.app import make_app
-from logitsieve.playground.exchange import Launch
+from logitsieve.playground.clipboard import Launch
 from logitsieve.playground.loading import Loader
 
 

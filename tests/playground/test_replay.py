@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import logitsieve as ls
-from logitsieve.backends.program import plan_for
+from logitsieve.core.plan import plan_for
 from logitsieve.playground.replay import replay
 
 

@@ -1,5 +1,6 @@
 """What a release made still opens, and what was written against it still runs."""
 
+import io
 import json
 import pickle
 import pkgutil
@@ -51,6 +52,21 @@ def test_a_pickled_sampler_goes_on_and_back(name, again):
 @pytest.mark.parametrize("name", stored("values"))
 def test_other_pickles_open_whole(name):
     assert_holds(list(map(scenes.described, unpickled("values")[name])), stored("values")[name])
+
+
+@pytest.mark.parametrize("name", stored("values"))
+def test_they_pickle_again_naming_only_public_classes(name):
+    named = set()
+
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(name if module.startswith("logitsieve") else "Chain")
+            return super().find_class(module, name)
+
+    data = pickle.dumps([unpickled("values")[name], unpickled("samplers")])
+    values, _ = Watcher(io.BytesIO(data)).load()
+    assert named <= set(ls.__all__)
+    assert_holds(list(map(scenes.described, values)), stored("values")[name])
 
 
 def test_pickled_chains_and_their_text_draw_the_same_tokens():

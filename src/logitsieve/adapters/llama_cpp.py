@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.backends.arrays import Array
-from logitsieve.backends.program import ChainLike, plan_for
 from logitsieve.chain import Chain
-from logitsieve.extras import require
+from logitsieve.core.arrays import Array
+from logitsieve.core.plan import ChainLike, plan_for
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.sampler import Sampler
 from logitsieve.settings.loading import parse_settings
-from logitsieve.text import TokenTexts
+from logitsieve.support.extras import require
 
 llama_cpp = require("llama_cpp", "llama")
 
@@ -88,7 +88,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
     """
 
     _request: _Request | None = None
-    _text: "_Text | None" = None
+    _text: "_Completion | None" = None
 
     def __init__(self, *args: Any, chain: ChainLike | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -140,7 +140,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
         request = self._request_for(given)
         text, self._text = self._text, None  # If anything fails, the next call starts afresh.
         if text is None or not text.follow(context, request, grammar):
-            text = _Text(self, request, context[self._is_token[: index + 1]], grammar)
+            text = _Completion(self, request, context[self._is_token[: index + 1]], grammar)
         logits = last_logits(self, index - self.n_tokens)
         for processor in given.get("logits_processor") or ():
             logits = np.asarray(processor(context, np.array(logits)), np.float32)
@@ -204,7 +204,7 @@ def last_logits(llama: Any, place: int = -1) -> Array:
     return np.frombuffer((ctypes.c_float * llama.n_vocab()).from_address(address), np.float32)
 
 
-class _Text:
+class _Completion:
     """One text being written, and its place in a grammar if it has one."""
 
     def __init__(self, llama: Any, request: _Request, prompt: Array, grammar: Any) -> None:

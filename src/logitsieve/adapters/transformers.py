@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arrays import Array, to_numpy
 from logitsieve.chain import Ids
-from logitsieve.extras import require
+from logitsieve.core.arrays import Array, to_numpy
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import BackendName, Chains
+from logitsieve.support.extras import require
 
 torch, transformers = require("torch", "hf"), require("transformers", "hf")
 
@@ -157,7 +157,7 @@ class ChainProcessor:
             return False
         self._sampler.rewind(self._length - length + (not known))
         if not known:
-            self._sampler._record((rows,), newest, states)
+            self._sampler.accept(newest, state=states)
             seen[:, length - 1] = newest
         del self._draws[length - start :]
         return True

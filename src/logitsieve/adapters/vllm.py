@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.backends import arguments
-from logitsieve.backends.device_state import DeviceState
-from logitsieve.backends.program import Plan, plan_for
-from logitsieve.extras import require
+from logitsieve.core import arguments
+from logitsieve.core.device_state import DeviceState
+from logitsieve.core.plan import Plan, plan_for
 from logitsieve.sampling import draw, sample
+from logitsieve.support.extras import require
 
 interface = require("vllm.v1.worker.gpu.sample.logits_processor", "vllm")
 torch = require("torch", "vllm")

@@ -1,1 +1,1 @@
-"""The ways to run a chain, and what they all take and give."""
+"""The ways to run a chain. `protocol.py` says what each must do, and `dispatch.py` picks one."""

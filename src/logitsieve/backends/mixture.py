@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from logitsieve.backends.arrays import Array
-from logitsieve.backends.batch import Batch, of_row
-from logitsieve.backends.outcome import TOSS, Backend, Scores
+from logitsieve.backends.protocol import TOSS, HostKernel
 from logitsieve.chain import Floats, Ids
+from logitsieve.core.arguments import of_row
+from logitsieve.core.arrays import Array
+from logitsieve.core.batch import Batch
+from logitsieve.core.results import Scores
 from logitsieve.stages.rowmath import ranking
 
 
@@ -30,31 +32,31 @@ def _has_branches(batch: Batch) -> bool:
     return batch.logits.size > 0 and any(plan.is_mixture for plan in batch.plans)
 
 
-def logprobs(backend: Backend, batch: Batch) -> tuple[Array, Ids]:
+def logprobs(kernel: HostKernel, batch: Batch) -> tuple[Array, Ids]:
     """Whole rows. A row is faulty if any branch that it can take is."""
     if not _has_branches(batch):
-        return backend.logprobs(batch, 0)
+        return kernel.logprobs(batch, 0)
     total, faults = np.full(batch.logits.shape, -np.inf), np.zeros(batch.size, np.int64)
     for coins, log_weights in _branches(batch):
-        part, failed = backend.logprobs(batch, coins)
+        part, failed = kernel.logprobs(batch, coins)
         np.logaddexp(total, part + log_weights[:, None], out=total)
         faults = np.where((faults == 0) & (log_weights > -np.inf), failed, faults)
     return np.minimum(total, 0.0), faults
 
 
-def draw(backend: Backend, batch: Batch, top: int) -> Scores:
+def draw(kernel: HostKernel, batch: Batch, top: int) -> Scores:
     """Draw on the branch that the coins choose, and report probabilities under all branches."""
     if not _has_branches(batch):
-        return backend.score(batch, top, None, TOSS, raw=True)
-    scores = backend.score(batch, 0, None, TOSS, raw=True)
+        return kernel.score(batch, top, None, TOSS, raw=True)
+    scores = kernel.score(batch, 0, None, TOSS, raw=True)
     tokens, total = np.maximum(scores.token, 0), np.full(batch.size, -np.inf)
     for coins, log_weights in _branches(batch):
-        part = backend.score(batch, 0, tokens, coins)
+        part = kernel.score(batch, 0, tokens, coins)
         total = np.logaddexp(total, np.where(part.token < 0, -np.inf, part.logprob) + log_weights)
     scores = scores._replace(logprob=np.minimum(total, 0.0))
     if not top:
         return scores
-    rows, _ = logprobs(backend, batch)
+    rows, _ = logprobs(kernel, batch)
     best = np.array([ranking(row)[:top] for row in rows])
     values = np.take_along_axis(rows, best, axis=1)
     return scores._replace(top_tokens=np.where(values > -np.inf, best, -1), top_logprobs=values)

@@ -6,11 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from logitsieve import stream
-from logitsieve.backends.arrays import Array, widen
-from logitsieve.backends.batch import Batch, of_row
-from logitsieve.backends.outcome import TOSS, Fault, Scores, fault_token
+from logitsieve.backends.protocol import TOSS
 from logitsieve.chain import Context, Floats, Ids, Stage
-from logitsieve.stages.base import Feedback, is_builtin
+from logitsieve.core.arguments import of_row
+from logitsieve.core.arrays import Array, widen
+from logitsieve.core.batch import Batch
+from logitsieve.core.faults import Fault, fault_token
+from logitsieve.core.plan import Plan
+from logitsieve.core.results import Scores
+from logitsieve.stages.base import Feedback
 from logitsieve.stages.edit import Guidance
 from logitsieve.stages.rank import XTC
 from logitsieve.stages.rowmath import log_softmax, ranking, softmax
@@ -21,7 +25,7 @@ class RowFaultError(Exception):
         self.token = fault_token(fault, stage)
 
 
-class Step(NamedTuple):
+class StageRun(NamedTuple):
     """What one stage was given and what it left. The mask is a step with no stage."""
 
     stage: Stage | None
@@ -31,7 +35,7 @@ class Step(NamedTuple):
     ran: bool = True
 
 
-def walk(row: Batch, coins: int = TOSS) -> Iterator[Step]:
+def walk(row: Batch, coins: int = TOSS) -> Iterator[StageRun]:
     """Run a batch of one row, step by step. The first step is the mask, even if there is none."""
     raw = _frozen(widen(row.logits[0]))
     _check(raw, Fault.NAN, Fault.INFINITE)
@@ -45,10 +49,11 @@ def walk(row: Batch, coins: int = TOSS) -> Iterator[Step]:
             raise RowFaultError(Fault.MASK_LEFT_NONE)
     prompt, generated = _frozen(of_row(row.prompt, 0)), _frozen(of_row(row.generated, 0))
     negative = None if row.negative is None else _frozen(widen(row.negative[0]))
-    yield Step(None, Context(prompt, generated, negative), raw, logits)
+    yield StageRun(None, Context(prompt, generated, negative), raw, logits)
 
+    plan = row.plans[0]
     states, tosses = iter(row.state[0] if row.state else ()), 0
-    for index, stage in enumerate(row.plans[0].chain):
+    for index, stage in enumerate(plan.chain):
         state = next(states) if isinstance(stage, Feedback) else None
         context = Context(prompt, generated, negative, state)
         if isinstance(stage, Guidance) and negative is not None:
@@ -56,8 +61,8 @@ def walk(row: Batch, coins: int = TOSS) -> Iterator[Step]:
         runs = True
         if isinstance(stage, XTC):
             runs, tosses = _fires(stage.probability, tosses, coins, row), tosses + 1
-        after = _apply(stage, index, logits, context) if runs else logits
-        yield Step(stage, context, logits, after, runs)
+        after = _apply(plan, index, logits, context) if runs else logits
+        yield StageRun(stage, context, logits, after, runs)
         logits = after
 
 
@@ -83,9 +88,10 @@ def _fires(chance: float, nth: int, coins: int, row: Batch) -> bool:
     return bool(coins >> nth & 1)
 
 
-def _apply(stage: Stage, index: int, logits: Floats, context: Context) -> Floats:
+def _apply(plan: Plan, index: int, logits: Floats, context: Context) -> Floats:
+    stage = plan.chain[index]
     after = stage.apply(logits, context)
-    if not is_builtin(stage):
+    if index in plan.unlowered:  # No kernel's tests have held it to these rules.
         if np.shape(after) != logits.shape or np.asarray(after).dtype.kind not in "fiu":
             found = f"{np.asarray(after).dtype} values of shape {np.shape(after)}"
             raise ValueError(

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from logitsieve import __version__
 from logitsieve.cli.audit import audit
 from logitsieve.cli.compare import compare
 from logitsieve.cli.compile import compile_kernels
@@ -22,9 +23,7 @@ app.command("compile")(ending_cleanly(compile_kernels))
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        import importlib.metadata  # Here, since it would add a tenth to every command's start.
-
-        print(f"logitsieve {importlib.metadata.version('logitsieve')}")
+        print(f"logitsieve {__version__}")
         raise typer.Exit
 
 

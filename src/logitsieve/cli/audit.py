@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from logitsieve import auditing
 from logitsieve.cli import options
 from logitsieve.cli.output import DIFFERS, say
 from logitsieve.cli.sources import read_settings_or_chain
+from logitsieve.settings import auditing
 
 
 class Expected(StrEnum):

@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
-from logitsieve.backends.program import plan_for
 from logitsieve.cli import options
 from logitsieve.cli.output import say
-from logitsieve.evaluate import corpus, tables
-from logitsieve.evaluate.study import Study, Writer
-from logitsieve.models import load_model
+from logitsieve.comparing import corpus, tables
+from logitsieve.comparing.study import Author, Study
+from logitsieve.core.plan import plan_for
+from logitsieve.core.tokenizer import resolve_text
+from logitsieve.generation import load_model
 from logitsieve.sampling import sample
 from logitsieve.stages.edit import Guidance
+from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
-from logitsieve.terminal import visible
-from logitsieve.text import resolve_text
 
 
 def compare(
@@ -48,7 +48,7 @@ def compare(
     if any(isinstance(stage, Guidance) for chain in parsed for stage in chain):
         raise ValueError("compare has no negative prompts, so it cannot run Guidance")
     if report is not None:
-        from logitsieve.evaluate.report import as_html  # A missing extra is best told now.
+        from logitsieve.comparing.report import as_html  # A missing extra is best told now.
 
         _check_writable(report, text)
     documents = corpus.addresses() if text is None else [corpus.read_text(text)]
@@ -59,15 +59,15 @@ def compare(
             f"this model's context holds {loaded.context_size:,} tokens, "
             f"so --max-tokens can be at most {loaded.context_size - corpus.PROMPT_TOKENS:,}"
         )
-    writers = [Writer(tables.HUMAN, None)]
-    writers += [Writer(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed]
+    authors = [Author(tables.HUMAN, None)]
+    authors += [Author(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed]
     passages = corpus.choose_passages(documents, loaded.tokenizer, prompts, max_tokens, seed)
     first_logits, _ = loaded.next_logits(passages[0].prompt)
     # A bad id is found now, and not after the chains before it have run.
-    for writer in writers[1:]:
-        sample(first_logits, plan_for(writer.chain).chain, backend="reference")
+    for author in authors[1:]:
+        sample(first_logits, plan_for(author.chain).chain, backend="reference")
 
-    study = Study(loaded, passages, writers, seed)
+    study = Study(loaded, passages, authors, seed)
     source = corpus.ADDRESSES if text is None else text.name
     say(f"seed: {seed}\ntext: {source}")
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # As Ctrl-C does.
@@ -75,7 +75,7 @@ def compare(
         _run_with_progress(study, batch, prompts * max_tokens)
     finally:  # Whatever stopped it, the finished texts are reported.
         signal.signal(signal.SIGTERM, earlier)
-        if writers[0].texts:
+        if authors[0].texts:
             results = study.results(model=model, corpus=source)
             if report is not None:
                 report.write_text(as_html(study, results), encoding="utf-8")
@@ -103,10 +103,10 @@ def _run_with_progress(study: Study, batch: int, tokens_each: int) -> None:
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
-        task = bar.add_task("", total=tokens_each * len(study.writers))
+        task = bar.add_task("", total=tokens_each * len(study.authors))
         study.run(
             batch,
-            lambda writer, done: bar.update(
-                task, advance=done, description=visible(writer.name)[:40]
+            lambda author, done: bar.update(
+                task, advance=done, description=visible(author.name)[:40]
             ),
         )

@@ -1,7 +1,7 @@
 """`logitsieve compile`."""
 
 from logitsieve.backends import cpu
-from logitsieve.terminal import visible
+from logitsieve.support.terminal import visible
 
 
 def compile_kernels() -> None:
@@ -11,8 +11,7 @@ def compile_kernels() -> None:
     except cpu.KernelError as error:
         raise ValueError(error) from None
     except OSError as error:
-        raise ValueError(
-            f"cannot store the kernels ({error}): set NUMBA_CACHE_DIR to a folder that has room"
-        ) from None
+        hint = "" if error.errno is None else ". NUMBA_CACHE_DIR chooses another folder"
+        raise ValueError(f"cannot store the kernels: {error}{hint}") from None
     for path in paths:
         print(visible(str(path)))

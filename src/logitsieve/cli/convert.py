@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from logitsieve import converting
 from logitsieve.cli import options
 from logitsieve.cli.output import DIFFERS, say, say_findings
 from logitsieve.cli.sources import read_settings_or_chain
+from logitsieve.settings import converting
 from logitsieve.settings.settings import Settings
 
 

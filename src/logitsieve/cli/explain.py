@@ -9,11 +9,11 @@ import typer
 
 from logitsieve import explaining
 from logitsieve.cli import options
-from logitsieve.cli.choosing import ChosenChain
+from logitsieve.cli.chain_source import ChosenChain
 from logitsieve.cli.logits_file import read_logits_file
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import tables
-from logitsieve.models import load_model
-from logitsieve.text import TokenTexts
+from logitsieve.generation import load_model
 
 TokenIds = Annotated[
     str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from logitsieve.cli import options
-from logitsieve.cli.choosing import ChosenChain
+from logitsieve.cli.chain_source import ChosenChain
 from logitsieve.cli.output import say
-from logitsieve.models import Reading, load_model
+from logitsieve.generation import Continuation, load_model
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import sample
-from logitsieve.terminal import inert
+from logitsieve.support.terminal import inert
 
 DEFAULT_PROMPT = "Write a short paragraph about a lighthouse."
 
@@ -48,11 +48,11 @@ def generate(
     say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
 
     room = loaded.context_size - max(map(len, prompts))
-    readings = [Reading(loaded, ids) for ids in prompts]
+    texts = [Continuation(loaded, ids) for ids in prompts]
     writer = _TextWriter(loaded.tokenizer, prompts[0])
     started, sampling = time.perf_counter(), 0.0
     for _ in range(min(max_tokens, room)):
-        logits, *others = (reading.logits() for reading in readings)
+        logits, *others = (text.logits() for text in texts)
         negative = others[0] if others else None
         if not sampler.step:
             started += _load_kernels(logits)
@@ -64,8 +64,8 @@ def generate(
         if loaded.is_end(token):
             break
         writer.add(token)
-        for reading in readings:
-            reading.add(token)
+        for text in texts:
+            text.add(token)
     elapsed = time.perf_counter() - started
     writer.finish()
     if sampler.step == room < max_tokens:

@@ -7,7 +7,7 @@ import textwrap
 from logitsieve.chain import Stage
 from logitsieve.cli import options
 from logitsieve.stages.base import STAGES, Builtin, family_of, summary_of
-from logitsieve.terminal import inert
+from logitsieve.support.terminal import inert
 
 
 def stages(plugins: options.Plugins = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arrays import Array
+from logitsieve.core.arrays import Array
 
 MAX_JSON_BYTES = 2**26
 _NPY_START = b"\x93NUMPY"

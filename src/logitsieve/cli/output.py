@@ -9,10 +9,10 @@ from typing import Any
 
 import typer
 
-from logitsieve.extras import MissingExtraError
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.settings import Settings
-from logitsieve.terminal import inert, visible
+from logitsieve.support.extras import MissingExtraError
+from logitsieve.support.terminal import inert, visible
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 

@@ -10,7 +10,7 @@ import typer
 
 from logitsieve.cli import options
 from logitsieve.cli.output import say
-from logitsieve.extras import require
+from logitsieve.support.extras import require
 
 HOST = "127.0.0.1"
 
@@ -27,7 +27,7 @@ def play(
     """See what a chain does to a live model, on a local page."""
     uvicorn, *_ = (require(name, "play") for name in ("uvicorn", "fastapi", "cachetools"))
     from logitsieve.playground.app import make_app
-    from logitsieve.playground.exchange import Launch
+    from logitsieve.playground.clipboard import Launch
     from logitsieve.playground.loading import Loader
 
     stages = options.load_plugins(plugins)

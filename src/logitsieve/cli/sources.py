@@ -8,10 +8,10 @@ from typing import Any
 
 from logitsieve.chain import Chain
 from logitsieve.cli.options import load_plugins
-from logitsieve.extras import require
 from logitsieve.settings.loading import read_path, read_source, read_stream
 from logitsieve.settings.readers.source import Source
 from logitsieve.settings.settings import Settings, build
+from logitsieve.support.extras import require
 from logitsieve.syntax import looks_like_chain, parse
 
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")

@@ -1,23 +1,23 @@
 """Follows the reference through a chain, taking notes."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from logitsieve.backends import reference
-from logitsieve.backends.batch import Batch
-from logitsieve.backends.choice import pick
-from logitsieve.backends.outcome import fault_error
+from logitsieve.backends.dispatch import backend_for
+from logitsieve.core.arrays import to_numpy
+from logitsieve.core.batch import Batch
+from logitsieve.core.faults import fault_error
+from logitsieve.core.request import Request
+from logitsieve.core.tokenizer import TokenLabels
 from logitsieve.explaining.distribution import Distribution
 from logitsieve.explaining.explanation import KEPT, NEVER_THERE, Explanation
 from logitsieve.explaining.reports import StageReport
-from logitsieve.results import checked
-from logitsieve.sampling import BackendName, Chains, prepare
+from logitsieve.sampling import BackendName, Chains
 from logitsieve.stages.base import Builtin
 from logitsieve.stages.rank import XTC
-from logitsieve.text import TokenTexts
 
 
 def explain(
@@ -44,14 +44,18 @@ def explain(
     >>> [stage.kept for stage in report.stages], report.about(2).removed_by
     ([3, 2], 'TopP(0.8)')
     """
-    batch = prepare(logits, chain, prompt, generated, state, mask, negative)
-    batch.set_stream(seed, step, lane)
-    return explain_batch(batch, backend, tokenizer)
+    request = Request(
+        logits, chain, backend, False, mask, negative, seed, lane, step, prompt, generated, state
+    )
+    return explain_request(request, tokenizer)
 
 
-def explain_batch(batch: Batch, backend: str, tokenizer: Any) -> Explanation | list[Explanation]:
-    tokens = checked(batch, pick(backend, batch), flag=False).tolist()
-    text_of, rows = _text_lookup(tokenizer), []
+def explain_request(request: Request, tokenizer: Any) -> Explanation | list[Explanation]:
+    batch, text_of, rows = Batch(request), TokenLabels(tokenizer), []
+    # The same draw, with any fresh seed fixed, and with nothing to record.
+    fixed = {name: getattr(batch, name) for name in "seed step lane prompt generated state".split()}
+    request = request._replace(flag=False, history=None, **fixed)
+    tokens = to_numpy(backend_for(request).sample(request), "tokens").ravel().tolist()
     for index, token in enumerate(tokens):
         try:
             rows.append(_explain_row(batch.row(index), token, text_of))
@@ -60,22 +64,7 @@ def explain_batch(batch: Batch, backend: str, tokenizer: Any) -> Explanation | l
     return rows if batch.shape else rows[0]
 
 
-def _text_lookup(tokenizer: Any) -> Callable[[int], str | None]:
-    if tokenizer is None:
-        return lambda token: None
-    if hasattr(tokenizer, "decode"):
-        return TokenTexts(tokenizer).text_of
-    if isinstance(tokenizer, Mapping):
-        return tokenizer.get
-    if isinstance(tokenizer, Sequence) and not isinstance(tokenizer, str):
-        return lambda token: tokenizer[token] if token < len(tokenizer) else None
-    raise TypeError(
-        "tokenizer must be a tokenizer, or a list or mapping from id to text, "
-        f"not {type(tokenizer).__name__}"
-    )
-
-
-def _explain_row(row: Batch, token: int, text_of: Callable[[int], str | None]) -> Explanation:
+def _explain_row(row: Batch, token: int, text_of: TokenLabels) -> Explanation:
     steps = reference.walk(row)
     masking = next(steps)
     # A copy, since the row may be a view of a buffer that the caller goes on to reuse.
@@ -111,7 +100,7 @@ def _explain_row(row: Batch, token: int, text_of: Callable[[int], str | None]) -
     )
 
 
-def _note(step: reference.Step) -> str:
+def _note(step: reference.StageRun) -> str:
     if isinstance(step.stage, XTC):
         return "fired" if step.ran else "did not fire"
     return step.stage.note(step.before, step.context) if isinstance(step.stage, Builtin) else ""

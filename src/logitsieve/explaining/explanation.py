@@ -1,24 +1,30 @@
 """The result of `explain`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitsieve.chain import Chain, Floats
+from logitsieve.core.tokenizer import TokenLabels, TokenTexts
 from logitsieve.explaining import tables
 from logitsieve.explaining.distribution import Distribution
 from logitsieve.explaining.reports import StageReport, TokenReport
 from logitsieve.stages.parameters import Count
+from logitsieve.support.pickling import Plain, Versioned
 
 KEPT, NEVER_THERE = -1, -2
 JSON_FORMAT = 1
 SHOWN = 10
+_LOOKS_LIKE_PROBABILITIES = (
+    "these logits are all in [0, 1] and sum to 1, like probabilities. "
+    "If they are probabilities, pass their logarithm."
+)
 
 
-class Explanation:
+class Explanation(Versioned):
     """One draw, stage by stage. Print it, show it in a notebook, or call `to_dict`.
 
     Attributes:
@@ -36,12 +42,20 @@ class Explanation:
         model: Distribution,
         final: Distribution,
         removed_at: NDArray[np.int16],
-        text_of: Callable[[int], str | None],
+        text_of: TokenLabels,
     ) -> None:
         self.chain, self.token, self.stages = chain, token, tuple(stages)
         self.seed, self.step, self.lane = stream
         self._model, self._final = model, final
         self._removed_at, self._text_of = removed_at, text_of
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Sentences on anything in the row that suggests a mistake."""
+        x = self._model.logits[self._model.ids]
+        # The tolerance allows for 16-bit rounding.
+        is_suspect = len(x) > 1 and 0 <= x.min() <= x.max() <= 1 and abs(x.sum() - 1) < 0.01
+        return (_LOOKS_LIKE_PROBABILITIES,) if is_suspect else ()
 
     def about(self, token: int) -> TokenReport:
         """A token's probability before and after, and the stage that removed it."""
@@ -79,6 +93,7 @@ class Explanation:
             "model": {"kept": len(self._model.ids), "entropy": self._model.entropy},
             "stages": [dataclasses.asdict(report) for report in self.stages],
             "tokens": [dataclasses.asdict(report) for report in self.tokens(top, include)],
+            "warnings": list(self.warnings),
         }
 
     def __str__(self) -> str:
@@ -88,6 +103,24 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         return tables.as_html(self.to_dict())
+
+    def _to_plain(self) -> Plain:
+        return {
+            "stages": tuple(map(vars, self.stages)),
+            "_model": self._model.logits,
+            "_final": self._final.logits,
+            "_text_of": self._text_of.tokenizer,
+        }
+
+    def _from_plain(self, version: int) -> None:
+        plain = vars(self)
+        if version == 1:  # It held a method of the tokenizer's wrapper, or of a mapping.
+            owner = plain["_text_of"].__self__
+            self._text_of = TokenLabels(owner.tokenizer if isinstance(owner, TokenTexts) else owner)
+            return
+        self.stages = tuple(StageReport(**fields) for fields in plain["stages"])
+        self._model, self._final = Distribution(plain["_model"]), Distribution(plain["_final"])
+        self._text_of = TokenLabels(plain["_text_of"])
 
 
 def whole_row(explanation: Explanation) -> tuple[Floats, NDArray[np.int16]]:

@@ -1,9 +1,11 @@
 """An explanation's plain data, laid out as text or HTML."""
 
 import html
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from logitsieve.terminal import visible
+from logitsieve.support.background import import_whole
+from logitsieve.support.terminal import visible
 
 Data = dict[str, Any]
 _WIDEST = 44
@@ -75,10 +77,11 @@ def _token_table(data: Data) -> Table:
     return Table(rows, {0, 1, 2, 3})
 
 
-def _summary(data: Data) -> str:
+def _summary(data: Data) -> list[str]:
     name = f"token {data['token']}" if data["text"] is None else quoted(data["text"])
     lane = f", lane {data['lane']}" if data["lane"] else ""
-    return f"Drew {name} with seed {data['seed']} at step {data['step']}{lane}."
+    drawn = f"Drew {name} with seed {data['seed']} at step {data['step']}{lane}."
+    return [drawn, *(f"Warning: {warning}" for warning in data["warnings"])]
 
 
 def answer(data: Data, token_id: int) -> str:
@@ -95,7 +98,8 @@ def answer(data: Data, token_id: int) -> str:
 
 
 def _text_table(table: Table) -> str:
-    from rich.cells import cell_len  # Here, to keep it out of `import logitsieve`.
+    # It is imported here, to keep it out of `import logitsieve`.
+    cell_len: Callable[[str], int] = import_whole("rich.cells").cell_len
 
     widths = [max(map(cell_len, column)) for column in zip(*table.rows, strict=True)]
 
@@ -110,7 +114,7 @@ def _text_table(table: Table) -> str:
 
 def as_text(data: Data) -> str:
     tables = map(_text_table, (_stage_table(data), _token_table(data)))
-    return "\n\n".join([*tables, _summary(data)])
+    return "\n\n".join([*tables, *_summary(data)])
 
 
 def _html_table(table: Table) -> str:
@@ -129,4 +133,5 @@ def as_html(data: Data) -> str:
     tables = "".join(map(_html_table, (_stage_table(data), _token_table(data))))
     # Notebooks typeset whatever stands between dollar signs, unless told not to.
     classes = "tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}">{tables}<p>{html.escape(_summary(data))}</p></div>'
+    lines = "".join(f"<p>{html.escape(line)}</p>" for line in _summary(data))
+    return f'<div class="{classes}">{tables}{lines}</div>'

@@ -8,16 +8,16 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from logitsieve.playground import controls, exchange
+from logitsieve.playground import clipboard, controls
 from logitsieve.playground.guard import Guard
 from logitsieve.playground.loading import Loader, NotReadyError
 from logitsieve.playground.messages import Export, Paste, Place, TextError
 from logitsieve.settings.engines import PROFILES
 from logitsieve.stages.base import STAGES
-from logitsieve.terminal import inert
+from logitsieve.support.terminal import inert
 
 
-def make_app(launch: exchange.Launch, loader: Loader) -> FastAPI:
+def make_app(launch: clipboard.Launch, loader: Loader) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its pages of docs would load scripts from outside.
     app.add_middleware(Guard)
     for kind in (ValueError, NotReadyError, RequestValidationError):
@@ -39,11 +39,11 @@ def make_app(launch: exchange.Launch, loader: Loader) -> FastAPI:
 
     @app.post("/api/read")
     def read(paste: Paste) -> dict[str, Any]:
-        return exchange.read_paste(paste, launch, loader.texts)
+        return clipboard.read_paste(paste, launch, loader.texts)
 
     @app.post("/api/export")
     def export(wanted: Export) -> dict[str, Any]:
-        return exchange.export(wanted, launch)
+        return clipboard.export(wanted, launch)
 
     @app.post("/api/explain")
     def explain(place: Place) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from logitsieve.models import load_model
-from logitsieve.playground.exchange import Launch
+from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.generation import load_model
+from logitsieve.playground.clipboard import Launch
 from logitsieve.playground.messages import MAX_TOKENS
 from logitsieve.playground.writer import Writer
-from logitsieve.text import TokenTexts
 
 
 class NotReadyError(Exception):

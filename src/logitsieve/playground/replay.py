@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arguments import State
-from logitsieve.backends.batch import Batch
-from logitsieve.backends.choice import choose
-from logitsieve.backends.outcome import TOSS
+from logitsieve.backends import host
 from logitsieve.chain import Chain
+from logitsieve.core.arguments import State
+from logitsieve.core.batch import Batch
+from logitsieve.core.request import Request
 from logitsieve.playground.rows import Ids
-from logitsieve.results import checked, next_states
 
 
 def replay(
@@ -29,14 +28,13 @@ def replay(
     `logits_after` must give contiguous float32 rows of one length.
     """
     ids = np.array(tokens, np.int64)
-    batch = Batch(chain=chain, **logits_after(tokens[:start]))
-    batch.set_history(prompt, ids)
-    batch.seed, batch.state = seed, [state]
-    backend = choose("auto", batch)
+    given: dict[str, Any] = {"seed": seed, "prompt": prompt, "generated": ids, "state": state}
+    request = Request(chain=chain, **given, **logits_after(tokens[:start]))
+    batch = Batch(request)
+    kernel = host.kernel_for(request, batch)
     for step in range(start, len(tokens)):
         for name, row in logits_after(tokens[:step]).items():
             setattr(batch, name, row[None])
         batch.step, batch.generated = step, ids[:step]
-        scores = backend.score(batch, 0, ids[step : step + 1], TOSS)
-        batch.state = next_states(batch, checked(batch, scores.token, flag=False), scores)
+        _, batch.state = host.advance(kernel, batch, ids[step : step + 1], flag=False)
         yield batch.state[0]

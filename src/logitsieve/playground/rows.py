@@ -4,8 +4,8 @@ import threading
 
 from cachetools import LRUCache
 
-from logitsieve.backends.arrays import FLOAT32, Array, read_logits, widen
-from logitsieve.models import Model, Reading
+from logitsieve.core.arrays import FLOAT32, Array, read_logits, widen
+from logitsieve.generation import Continuation, Model
 
 Ids = tuple[int, ...]
 
@@ -13,11 +13,11 @@ _ROW_BYTES = 2**29
 _READINGS = 8  # Two tabs of two chains, each with a negative prompt.
 
 
-class Rows:
+class LogitsCache:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._rows = LRUCache[tuple[Ids, Ids], Array](_ROW_BYTES, lambda row: row.nbytes)
-        self._readings = LRUCache[tuple[Ids, Ids], Reading](_READINGS)
+        self._continuations = LRUCache[tuple[Ids, Ids], Continuation](_READINGS)
         # Two locks, so that a slider need not wait while the model writes for another tab.
         self._looking, self._running = threading.Lock(), threading.Lock()
 
@@ -36,11 +36,11 @@ class Rows:
             return self._rows.get((prompt, tokens))
 
     def _run(self, prompt: Ids, tokens: Ids) -> Array:
-        reading = self._readings.pop((prompt, tokens[:-1]), None) if tokens else None
-        if reading is None:
-            reading = Reading(self._model, [*prompt, *tokens])
+        continuation = self._continuations.pop((prompt, tokens[:-1]), None) if tokens else None
+        if continuation is None:
+            continuation = Continuation(self._model, [*prompt, *tokens])
         else:
-            reading.add(tokens[-1])
-        row = widen(read_logits(reading.logits())[0], FLOAT32).copy()
-        self._readings[prompt, tokens] = reading
+            continuation.add(tokens[-1])
+        row = widen(read_logits(continuation.logits())[0], FLOAT32).copy()
+        self._continuations[prompt, tokens] = continuation
         return row

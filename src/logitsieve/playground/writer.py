@@ -10,18 +10,18 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from logitsieve.backends.arguments import State
-from logitsieve.backends.program import plan_for
 from logitsieve.chain import Chain, Stage
+from logitsieve.core.arguments import State
+from logitsieve.core.plan import plan_for
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import explain
-from logitsieve.models import Model
+from logitsieve.generation import Model
 from logitsieve.playground.charts import charts_of
 from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place, TextError
 from logitsieve.playground.replay import replay
-from logitsieve.playground.rows import Ids, Rows
+from logitsieve.playground.rows import Ids, LogitsCache
 from logitsieve.sampling import logprobs, sample
 from logitsieve.syntax import parse
-from logitsieve.text import TokenTexts
 
 _CONTEXT = 8  # Tokens before one, which its text can depend on.
 _UNFINISHED = "\ufffd"
@@ -29,7 +29,7 @@ _UNFINISHED = "\ufffd"
 
 class Writer:
     def __init__(self, model: Model, stages: Sequence[type[Stage]] = ()) -> None:
-        self.model, self._stages, self._rows = model, stages, Rows(model)
+        self.model, self._stages, self._rows = model, stages, LogitsCache(model)
         self.texts = TokenTexts(model.tokenizer)
         self._encode = functools.lru_cache(16)(self._encode_prompt)
         self._replays, self._lock = LRUCache[Any, tuple[Ids, list[State]]](8), threading.Lock()

@@ -10,7 +10,7 @@ from logitsieve.stages.base import Builtin
 from logitsieve.stages.parameters import brief
 
 
-class Step(NamedTuple):
+class EngineStage(NamedTuple):
     """A stage of an engine's chain, and where it came from."""
 
     stage: Builtin
@@ -49,7 +49,7 @@ def _why_off(profile: Profile, slot: Slot, values: Mapping[str, Any]) -> str | N
     )
 
 
-def assemble(at: Assembly) -> list[Step]:
+def assemble(at: Assembly) -> list[EngineStage]:
     mode, steps = mode_of(at.profile, at.values), []
     if mode.listed and "infill" in at.values["samplers"]:
         at.leave_out("samplers", "the infill stage has no counterpart in logitsieve")
@@ -68,7 +68,7 @@ def assemble(at: Assembly) -> list[Step]:
             except ValueError as error:
                 raise ValueError(f"{slot.setting} is out of range: {error}") from None
             sources = tuple(slot.takes.values() or mode.when)
-            steps.append(Step(stage, _runnable(at, slot, stage), sources))
+            steps.append(EngineStage(stage, _runnable(at, slot, stage), sources))
     return steps
 
 

@@ -1,7 +1,9 @@
 """Things worth telling the user about some settings."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 
 class Topic(StrEnum):
@@ -30,3 +32,11 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.setting}: {self.message}" if self.setting else self.message
+
+
+def plain_findings(findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    return [vars(finding) | {"topic": finding.topic.value} for finding in findings]
+
+
+def findings_from(plain: list[dict[str, Any]]) -> tuple[Finding, ...]:
+    return tuple(replace(Finding(**fields), topic=Topic(fields["topic"])) for fields in plain)

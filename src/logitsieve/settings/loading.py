@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from logitsieve.limits import MAX_SETTINGS_BYTES, is_over
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import command_line, gguf, modelfile, request
 from logitsieve.settings.readers.source import Source
 from logitsieve.settings.settings import Settings, build
+from logitsieve.support.limits import MAX_SETTINGS_BYTES, is_over
 
 _READERS = (request, modelfile, command_line)
 _TOO_LARGE = f"a settings text is limited to 16 MB ({MAX_SETTINGS_BYTES:,} bytes)"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.settings.findings import Finding, Topic
 from logitsieve.settings.profile import Profile, Slot
 from logitsieve.stages.parameters import brief
-from logitsieve.text import TokenTexts
 
 Parameters = dict[str, Any]
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from logitsieve.chain import Chain
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.settings import names
 from logitsieve.settings import values as forms
-from logitsieve.settings.assembly import Step, assemble
+from logitsieve.settings.assembly import EngineStage, assemble
 from logitsieve.settings.engines import PROFILES, profile_of
-from logitsieve.settings.findings import Finding, Topic
+from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings
 from logitsieve.settings.profile import Profile
 from logitsieve.settings.readers.source import Source
 from logitsieve.settings.rules import Assembly
-from logitsieve.text import TokenTexts
+from logitsieve.support.pickling import Plain, Versioned
 
 Origin = Literal["stated", "base", "default"]
 
@@ -27,14 +28,14 @@ class Provenance:
     """How some settings came to be, which `audit` and `convert` need."""
 
     format: str
-    steps: tuple[Step, ...]
+    steps: tuple[EngineStage, ...]
     origins: Mapping[str, Origin]
     end_tokens: tuple[int, ...]
     has_base: bool
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Versioned):
     """What `load_settings` and `parse_settings` return."""
 
     engine: str
@@ -46,6 +47,17 @@ class Settings:
     findings: tuple[Finding, ...] = field(repr=False, compare=False)
     """What was noticed in reading. `audit` reports these and more."""
     _provenance: Provenance = field(repr=False, compare=False)
+
+    def _to_plain(self) -> Plain:
+        known = vars(self._provenance) | {"steps": list(map(tuple, self._provenance.steps))}
+        return {"findings": plain_findings(self.findings), "_provenance": known}
+
+    def _from_plain(self, version: int) -> None:
+        if version > 1:
+            plain = vars(self)
+            steps = tuple(EngineStage(*step) for step in plain["_provenance"]["steps"])
+            plain["_provenance"] = Provenance(**plain["_provenance"] | {"steps": steps})
+            plain["findings"] = findings_from(plain["findings"])
 
 
 def provenance(settings: Settings) -> Provenance:

@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from logitsieve.limits import MAX_STAGES, MAX_VOCABULARY
 from logitsieve.settings.findings import Finding, Topic
 from logitsieve.settings.profile import Profile, Range
 from logitsieve.stages.parameters import brief
+from logitsieve.support.limits import MAX_STAGES, MAX_VOCABULARY
 from logitsieve.syntax import closest
 
 MAX_BREAKERS = 64

@@ -3,15 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitsieve.chain import Context, Floats, Stage
 from logitsieve.stages.op import Op
-from logitsieve.stages.parameters import Domain, Phrase, ids_of
+from logitsieve.stages.parameters import Biases, BiasMap, Domain, Phrase, Tokens, ids_of
 from logitsieve.stages.rowmath import survivors
+from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned
 
 Selection = NDArray[np.intp] | NDArray[np.bool_]
 
@@ -23,18 +24,46 @@ class Vocabulary(Protocol):
     def breakers(self, text: str) -> list[Phrase]: ...
 
 
+class Traits(NamedTuple):
+    """What `audit` may assume of a stage. The defaults are the worst case."""
+
+    keeps_top: bool = False
+    """A token that is ahead of all others before it still is after it."""
+    can_empty: bool = True
+    """It can remove any token, even the last."""
+    can_tie: bool = True
+    """It can make unequal logits equal, other than by rounding or coincidence."""
+
+
+KEEPS_TOP = Traits(keeps_top=True, can_empty=False, can_tie=False)
+MOVES_TOP = Traits(can_empty=False, can_tie=False)
+BANS = Traits(can_tie=False)
+
+
 @dataclass(frozen=True, repr=False)
-class Builtin(Stage):
-    """A stage that fast backends can run."""
+class Builtin(Stage, Versioned):
+    """A stage of ours. It needs only `apply`. `lower` makes it fast, and `_traits` auditable."""
+
+    _traits: ClassVar[Traits] = Traits()
 
     def __post_init__(self) -> None:
         for name, domain in self.domains().items():
             value = domain.check(f"{type(self).__name__}: {name}", getattr(self, name))
             object.__setattr__(self, name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Backends cache their lowered form on the stage; it holds addresses and must not travel.
-        return {name: value for name, value in vars(self).items() if name != "_plan"}
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update({name: value for name, value in vars(self).items() if name != "_plan"})
+        return twin
+
+    def _to_plain(self) -> Plain:
+        biases = {k: dict(v) for k, v in vars(self).items() if isinstance(v, BiasMap)}
+        return biases | {"_plan": LEFT_OUT}  # Backends keep it here, and it holds addresses.
+
+    def _from_plain(self, version: int) -> None:
+        for name, domain in self.domains().items():
+            if isinstance(domain, Biases):
+                vars(self)[name] = BiasMap(vars(self)[name])
 
     @classmethod
     def domains(cls) -> dict[str, Domain]:
@@ -42,9 +71,9 @@ class Builtin(Stage):
         notes = {field.name: getattr(field.type, "__metadata__", ()) for field in fields(cls)}
         return {name: n[0] for name, n in notes.items() if n and isinstance(n[0], Domain)}
 
-    @abstractmethod
-    def lower(self) -> list[Op]:
-        """The ops that do what `apply` does; none if the stage can have no effect."""
+    def lower(self) -> list[Op] | None:
+        """The ops that do what `apply` does, or None if only the reference can run it."""
+        return None
 
     def note(self, logits: Floats, context: Context) -> str:
         """What `explain` should say of a choice that the stage made on this row."""
@@ -115,6 +144,8 @@ _S = TypeVar("_S", bound=Builtin)
 @dataclass_transform(frozen_default=True)
 def builtin(cls: type[_S]) -> type[_S]:
     """Make a stage a frozen dataclass, known to the parser, the listing and the shared tests."""
+    if parents := [parent.__name__ for parent in cls.__mro__ if parent in STAGES.values()]:
+        raise TypeError(f"{cls.__name__} would inherit the ops and the traits of {parents[0]}")
     STAGES[cls.__name__] = dataclass(frozen=True, repr=False)(cls)
     return cls
 
@@ -122,6 +153,18 @@ def builtin(cls: type[_S]) -> type[_S]:
 def is_builtin(stage: Stage) -> bool:
     """False for a user's subclass of a built-in stage too, whose `apply` may differ."""
     return STAGES.get(type(stage).__name__) is type(stage)
+
+
+def traits_of(stage: Stage) -> Traits:
+    return stage._traits if isinstance(stage, Builtin) and is_builtin(stage) else Traits()
+
+
+def named_ids(stage: Stage) -> list[tuple[int, ...]]:
+    """The ids, and runs of ids, in a stage's declared parameters."""
+    if not isinstance(stage, Builtin):
+        return []
+    lists = (name for name, kind in stage.domains().items() if isinstance(kind, Tokens | Biases))
+    return [ids for name in lists for ids in stage._sequences(getattr(stage, name))]
 
 
 def family_of(cls: type[Stage]) -> str:

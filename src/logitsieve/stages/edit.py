@@ -7,7 +7,7 @@ from typing import Annotated, Self
 import numpy as np
 
 from logitsieve.chain import Context, Floats, Ids
-from logitsieve.stages.base import Builtin, Vocabulary, builtin
+from logitsieve.stages.base import BANS, MOVES_TOP, Builtin, Traits, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Biases, Count, Flag, Number, Phrase, Phrases, Sees, Tokens
 from logitsieve.stages.rowmath import LARGEST, affine, log_softmax, replaced
@@ -41,6 +41,10 @@ class LogitBias(Builtin):
 
     bias: Annotated[Mapping[Phrase, float], Biases()]
 
+    @property
+    def _traits(self) -> Traits:  # type: ignore[override]
+        return BANS if -np.inf in self.bias.values() else MOVES_TOP
+
     def apply(self, logits: Floats, context: Context) -> Floats:
         biases = zip(self._sequences(self.bias), self.bias.values(), strict=True)
         return _add_biases(logits, np.concatenate([context.prompt, context.generated]), biases)
@@ -67,6 +71,8 @@ class Ban(Builtin):
     _: KW_ONLY
     history: Sees = "all"
     count_prompt: Flag = False
+
+    _traits = BANS
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         whole = np.concatenate([context.prompt, context.generated])
@@ -98,6 +104,8 @@ class Allow(Builtin):
 
     ids: Annotated[Iterable[int], Tokens(nonempty=True)]
 
+    _traits = BANS
+
     def apply(self, logits: Floats, context: Context) -> Floats:
         allowed = np.zeros(len(logits), bool)
         allowed[list(self.ids)] = True
@@ -120,6 +128,8 @@ class Guidance(Builtin):
     """
 
     scale: Annotated[float, Number(usual=1.5)]
+
+    _traits = MOVES_TOP
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         if context.negative is None:

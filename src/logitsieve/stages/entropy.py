@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import Cut, Selection, builtin
+from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Cut, Selection, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import (
@@ -43,6 +43,8 @@ class Typical(Cut):
     min_keep: MinKeep = 1
     ties: Ties = "split"
     strict: Flag = False
+
+    _traits = MOVES_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         # |-log p - H| equals |x - E[x]|, which stays accurate at any temperature.
@@ -82,6 +84,8 @@ class Eta(Threshold):
     _: KW_ONLY
     min_keep: MinKeep = 1
 
+    _traits = KEEPS_TOP
+
     def level(self, x: Floats, vocabulary: int) -> float:
         p = softmax(x)
         least = min(self.e, math.sqrt(self.e) * math.exp(-entropy(x, p)))
@@ -106,6 +110,8 @@ class TopH(Cut):
     candidates: Annotated[int, Count(1)] = 100
     _: KW_ONLY
     min_keep: MinKeep = 1
+
+    _traits = KEEPS_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         order = ranking(x)

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import Feedback, builtin, keep_only
+from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Feedback, builtin, keep_only
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Number
 from logitsieve.stages.rowmath import LARGEST, log_softmax, ranking, softmax, survivors
@@ -39,6 +39,7 @@ class Mirostat(Feedback):
     eta: Annotated[float, Number(0)] = 0.1
     version: Annotated[int, Count(1, 2)] = 2
 
+    _traits = KEEPS_TOP
     learns_from_output = True
 
     @property
@@ -99,6 +100,7 @@ class AdaptiveP(Feedback):
     target: Annotated[float, Number(0, 1, usual=0.5)]
     decay: Annotated[float, Number(0, 0.99)] = 0.9
 
+    _traits = MOVES_TOP
     learns_from_output = False
 
     @property
@@ -119,4 +121,4 @@ class AdaptiveP(Feedback):
         return f"aim {self._aim(context):.4g}"
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.REWRITE, Rule.ADAPTIVE_P, self.target)]
+        return [Op(Kind.CURVE, Rule.ADAPTIVE_P, self.target)]

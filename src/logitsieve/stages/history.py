@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 
 from logitsieve.chain import Context, Floats, Ids
-from logitsieve.stages.base import Builtin, Vocabulary, builtin
+from logitsieve.stages.base import BANS, MOVES_TOP, Builtin, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Number, Phrases, Sees, Window
 from logitsieve.stages.rowmath import affine, replaced
@@ -67,6 +67,8 @@ class RepetitionPenalty(Penalty):
     history: Sees = "all"
     exempt: Exempt = ()
 
+    _traits = MOVES_TOP
+
     def apply(self, logits: Floats, context: Context) -> Floats:
         ids, _ = self._counts(context)
         x = logits[ids]
@@ -94,6 +96,8 @@ class FrequencyPenalty(Penalty):
     history: Sees = "generated"
     exempt: Exempt = ()
 
+    _traits = MOVES_TOP
+
     def apply(self, logits: Floats, context: Context) -> Floats:
         ids, counts = self._counts(context)
         return replaced(logits, ids, affine(logits[ids], plus=-self.f, repeats=counts))
@@ -117,6 +121,8 @@ class PresencePenalty(Penalty):
     _: KW_ONLY
     history: Sees = "generated"
     exempt: Exempt = ()
+
+    _traits = MOVES_TOP
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         ids, _ = self._counts(context)
@@ -146,6 +152,8 @@ class DRY(Historical):
     breakers: Phrases = ()
     window: Window = None
     history: Sees = "all"
+
+    _traits = MOVES_TOP
 
     @property
     def _longest(self) -> int:
@@ -198,6 +206,8 @@ class NoRepeatNGram(Historical):
     _: KW_ONLY
     window: Window = None
     history: Sees = "all"
+
+    _traits = BANS
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         lengths = repeat_lengths(self._seen(context), self.n - 1, len(logits))

@@ -12,7 +12,8 @@ class Kind(IntEnum):
     FLOOR = 2  # Keeps the tokens at or above a level.
     CEILING = 3  # Removes the tokens above a level.
     EDIT = 4  # Changes the logits of some listed tokens.
-    REWRITE = 5  # Changes every logit.
+    REWRITE = 5  # Changes every logit, by something from outside the row.
+    CURVE = 6  # Maps every logit by one formula, which each backend has in its `curves.py`.
 
 
 class Rule(IntEnum):

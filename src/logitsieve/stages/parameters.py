@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from logitsieve.limits import MAX_VOCABULARY
+from logitsieve.support.limits import MAX_VOCABULARY
 
 Phrase = int | tuple[int, ...]
 """A token id, or several in a row."""

@@ -6,7 +6,14 @@ from typing import Annotated
 import numpy as np
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import Builtin, Cut, Selection, builtin
+from logitsieve.stages.base import (
+    KEEPS_TOP,
+    MOVES_TOP,
+    Builtin,
+    Cut,
+    Selection,
+    builtin,
+)
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import ranking, shortest_prefix, softmax
@@ -24,6 +31,8 @@ class Greedy(Cut):
     >>> ls.probs([1.0, 3.0, 3.0], Greedy())
     array([0., 1., 0.])
     """
+
+    _traits = KEEPS_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         return np.array([np.argmax(x)])
@@ -47,6 +56,8 @@ class TopK(Cut):
     _: KW_ONLY
     min_keep: MinKeep = 1
     ties: Ties = "split"
+
+    _traits = KEEPS_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         return shortest_prefix(-x, count=max(self.k, self.min_keep), keep_ties=self.ties == "keep")
@@ -72,6 +83,8 @@ class TopP(Cut):
     min_keep: MinKeep = 1
     ties: Ties = "split"
     strict: Flag = False
+
+    _traits = KEEPS_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         return shortest_prefix(
@@ -103,6 +116,8 @@ class TailFree(Cut):
     z: Annotated[float, Number(0, 1, usual=0.95)]
     _: KW_ONLY
     min_keep: MinKeep = 1
+
+    _traits = KEEPS_TOP
 
     def keeps(self, x: Floats, context: Context) -> Selection:
         order = ranking(x)
@@ -139,6 +154,7 @@ class XTC(Builtin):
     strict: Flag = False
     exempt: Exempt = ()
 
+    _traits = MOVES_TOP
     _tosses_coin = True
 
     def apply(self, logits: Floats, context: Context) -> Floats:

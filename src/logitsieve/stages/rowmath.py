@@ -11,7 +11,7 @@ from logitsieve.chain import Floats
 LARGEST = sys.float_info.max
 
 # What a logit grows by past EDGE is squeezed, on a log scale, into the rest of float64's range.
-# Results keep their order, and any two are so far apart that softmax gives the formula's limit.
+# Those that grow alike keep their order, so far apart that softmax gives the formula's limit.
 EDGE = 0.999 * LARGEST
 SQUEEZE = 1 / 1024
 MOST_EXCESS = 1000.0

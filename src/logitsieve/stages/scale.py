@@ -4,7 +4,7 @@ import math
 from typing import Annotated
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import Builtin, builtin
+from logitsieve.stages.base import KEEPS_TOP, Builtin, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Number
 from logitsieve.stages.rank import Greedy
@@ -29,6 +29,8 @@ class Temperature(Builtin):
     """
 
     t: Annotated[float, Number(0, usual=0.8)]
+
+    _traits = KEEPS_TOP
 
     def apply(self, logits: Floats, context: Context) -> Floats:
         if self.t == 0:
@@ -56,6 +58,8 @@ class DynamicTemperature(Builtin):
     low: Annotated[float, Number(0, usual=0.5)]
     high: Annotated[float, Number(0, usual=1.5)]
     exponent: Annotated[float, Number(0)] = 1.0
+
+    _traits = KEEPS_TOP
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import Builtin, builtin, keep_only
+from logitsieve.stages.base import KEEPS_TOP, Builtin, builtin, keep_only
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Flag, MinKeep, Number
 from logitsieve.stages.rowmath import gaps, ranking, softmax, survivors
@@ -54,6 +54,8 @@ class MinP(Threshold):
     _: KW_ONLY
     min_keep: MinKeep = 1
 
+    _traits = KEEPS_TOP
+
     def level(self, x: Floats, vocabulary: int) -> float:
         return log_or_minus_inf(self.p)
 
@@ -74,6 +76,8 @@ class TopA(Threshold):
     a: Annotated[float, Number(0, usual=0.2)]
     _: KW_ONLY
     min_keep: MinKeep = 1
+
+    _traits = KEEPS_TOP
 
     def level(self, x: Floats, vocabulary: int) -> float:
         return log_or_minus_inf(self.a * softmax(x).max())
@@ -96,6 +100,8 @@ class Epsilon(Threshold):
     _: KW_ONLY
     min_keep: MinKeep = 1
 
+    _traits = KEEPS_TOP
+
     def level(self, x: Floats, vocabulary: int) -> float:
         return log_or_minus_inf(self.e / softmax(x).max())
 
@@ -117,6 +123,8 @@ class TopNSigma(Threshold):
     n: Annotated[float, Number(0, usual=1.0)]
     _: KW_ONLY
     min_keep: MinKeep = 1
+
+    _traits = KEEPS_TOP
 
     def level(self, x: Floats, vocabulary: int) -> float:
         below = gaps(x)
@@ -141,6 +149,8 @@ class PLess(Threshold):
     _: KW_ONLY
     norm: Flag = False
     min_keep: MinKeep = 1
+
+    _traits = KEEPS_TOP
 
     def level(self, x: Floats, vocabulary: int) -> float:
         p = softmax(x)

@@ -1,9 +1,11 @@
 """The CPU backend: one compiled kernel that interprets lowered programs."""
 
 from logitsieve.backends.cpu.calls import logprobs, pick, pick_one, prepare, score
+from logitsieve.backends.cpu.encoding import RULES
 from logitsieve.backends.cpu.loading import KernelError, fill_cache, start_loading
 
 __all__ = [
+    "RULES",
     "KernelError",
     "fill_cache",
     "logprobs",

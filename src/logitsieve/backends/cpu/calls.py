@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
-from logitsieve.backends.batch import Batch, KnownCounts
 from logitsieve.backends.cpu import layout, pool
 from logitsieve.backends.cpu.encoding import address_of_program
 from logitsieve.backends.cpu.loading import kernel_for
 from logitsieve.backends.cpu.workspace import enlarge, workspace_for
-from logitsieve.backends.outcome import TOSS, Scores
-from logitsieve.backends.program import Plan
+from logitsieve.backends.protocol import TOSS
 from logitsieve.chain import Ids
+from logitsieve.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
+from logitsieve.core.batch import Batch
+from logitsieve.core.history import KnownCounts
+from logitsieve.core.plan import Plan
+from logitsieve.core.results import Scores
 
 _FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
     FLOAT32: (layout.NATIVE, FLOAT32),

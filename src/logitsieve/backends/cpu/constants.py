@@ -3,7 +3,8 @@
 The cache's key holds these values, so it need not hold the files that they come from.
 """
 
-from logitsieve.backends.outcome import FAULTS, TOSS, Fault
+from logitsieve.backends.protocol import TOSS
+from logitsieve.core.faults import FAULTS, Fault
 from logitsieve.stages.feedback import PEAK, SHARPNESS, STEEPEST_DROP, WIDTH, ZIPF_SAMPLE
 from logitsieve.stages.op import Kind, Rule
 from logitsieve.stages.rank import FLAT_CURVE

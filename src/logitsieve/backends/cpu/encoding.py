@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.arrays import Array
 from logitsieve.backends.cpu import layout
-from logitsieve.backends.program import Instruction, Plan
+from logitsieve.core.arrays import Array
+from logitsieve.core.plan import Instruction, Plan
 from logitsieve.stages.op import Rule
+
+RULES = frozenset(
+    Rule[name]
+    for name in """TOP_K TOP_P TYPICAL XTC TAIL_FREE TOP_H MIROSTAT_1 MIROSTAT_2 MIN_P TOP_A EPSILON
+    ETA P_LESS TOP_N_SIGMA TEMPERATURE DYNAMIC REPETITION FREQUENCY PRESENCE DRY NO_REPEAT BIAS
+    ALLOW GUIDANCE ADAPTIVE_P""".split()
+)
+"""Those that the kernel has. A chain with any other goes to the reference."""
 
 
 class EncodedProgram:

@@ -136,11 +136,11 @@ class Row(Struct):
     size: int
     capacity: int
     short: int
-    """This many survivors are best moved to the head altogether."""
+    """This many survivors are best moved to the list altogether."""
     ids: Int32s
     values: Doubles
     weights: Doubles
-    """Beside the head during a cut, and otherwise free for passing use."""
+    """Beside the list during a cut, and otherwise free for passing use."""
 
     # An edit's hash table, from token id to amount. A sort borrows `amounts`.
     slots: int

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve import background
-from logitsieve.backends.arrays import FLOAT32, FLOAT64
 from logitsieve.backends.cpu.jit import cache, child, linking
+from logitsieve.core.arrays import FLOAT32, FLOAT64
+from logitsieve.support import background
 
 PRECISIONS: tuple[np.dtype[Any], ...] = (FLOAT32, FLOAT64)
 """There is a kernel for each. The one for float32 takes 16-bit logits too."""

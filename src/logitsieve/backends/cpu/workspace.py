@@ -9,8 +9,8 @@ import numpy as np
 
 from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, Row
 from logitsieve.backends.cpu.loading import kernel_for
-from logitsieve.limits import MAX_STAGES
 from logitsieve.stream import BLOCK
+from logitsieve.support.limits import MAX_STAGES
 
 _CACHE_LINE = 64
 _LEAST_CAPACITY = 2048
@@ -21,7 +21,7 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def usual_capacity(vocabulary: int) -> int:
-    """The head takes 44 bytes a token, so this keeps it under one float32 row."""
+    """The list takes 44 bytes a token, so this keeps it under one float32 row."""
     return max(_LEAST_CAPACITY, 1 << max((vocabulary // 12).bit_length() - 1, 0))
 
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from logitsieve.background import import_whole
-from logitsieve.extras import MissingExtraError, require
+from logitsieve.support.background import import_whole
+from logitsieve.support.extras import MissingExtraError, require
 
 OLDEST_CAPABILITY = (8, 0)
 

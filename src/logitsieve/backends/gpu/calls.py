@@ -1,64 +1,71 @@
-"""The calls that keep nothing. `given` holds the other arguments of the public call."""
+"""The backend for logits on a GPU."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
-from logitsieve.backends.arrays import widen
-from logitsieve.backends.batch import Batch, read_plans
+import numpy as np
+
 from logitsieve.backends.gpu import transfer
-from logitsieve.backends.gpu.job import Drawn, Job
-from logitsieve.backends.gpu.orders import check_on_host, make_order
+from logitsieve.backends.gpu.device_call import DeviceCall
+from logitsieve.backends.gpu.device_history import DeviceHistory, trimmed
+from logitsieve.backends.gpu.encoding import RULES as RULES
+from logitsieve.backends.gpu.launch_arguments import check_on_host, launch_arguments
 from logitsieve.backends.gpu.rows import DeviceRows, device_for
-from logitsieve.chain import Ids
+from logitsieve.core.arrays import Array
+from logitsieve.core.plan import read_plans
+from logitsieve.core.request import Request
+from logitsieve.core.results import Draw
+
+
+def sample(request: Request) -> Any:
+    with _call(request) as call:
+        return call.sample()
+
+
+def draw(request: Request, top: int) -> Draw:
+    with _call(request) as call:
+        return call.draw(top)
+
+
+def logprobs(request: Request, exponentiate: bool) -> Any:
+    with _call(request) as call:
+        rows = call.logprobs()
+        return call.rows.shaped(rows.exp_() if exponentiate else rows)
+
+
+def accept(request: Request, given: Array) -> None:
+    history, states = request.history, None
+    assert history is not None
+    with _call(request) as call:
+        tokens = history.checked_tokens(given, call.shape, request.flag)
+        if call.arguments.capacity.states:
+            after = call.states_after(transfer.send(np.maximum(tokens, 0), call.rows.device))
+            states = trimmed(after.tolist(), history)
+    history.record(call.shape, tokens.tolist(), states)
 
 
 @contextlib.contextmanager
-def _job(logits: Any, chain: Any, flag: bool, given: dict[str, Any]) -> Iterator[Job]:
-    with transfer.launching_on(device_for(logits)):
-        rows = DeviceRows(logits, given.get("mask"), given.get("negative"))
-        plan, _ = read_plans(chain, rows.shape, rows.vocabulary, rows.negative is not None)
-        order = make_order(rows, plan, given)
-        yield Job(rows, plan, order, flag, functools.partial(check_on_host, rows, given))
-
-
-def sample(logits: Any, chain: Any, flag: bool, **given: Any) -> Any:
-    with _job(logits, chain, flag, given) as job:
-        return job.rows.shaped(job.pick().tokens)
-
-
-def draw(logits: Any, chain: Any, flag: bool, top: int, **given: Any) -> Drawn:
-    with _job(logits, chain, flag, given) as job:
-        return job.draw(top)[0]
-
-
-def whole_rows(logits: Any, chain: Any, exponentiate: bool, **given: Any) -> Any:
-    with _job(logits, chain, False, given | {"seed": 0}) as job:
-        return rows_of(job, exponentiate)
-
-
-def rows_of(job: Job, exponentiate: bool) -> Any:
-    logprobs = job.logprobs()
-    return job.rows.shaped(logprobs.exp_() if exponentiate else logprobs)
-
-
-def pick_for(batch: Batch) -> Ids:
-    """The tokens of a batch that is already on the host, as it is for `explain`."""
-
-    def rows(table: Any) -> Any:
-        return table if table is None or len(table) > 1 else table[0]
-
-    def floats(table: Any) -> Any:
-        return table if table is None or table.itemsize > 2 else widen(table, batch.result_type)
-
-    plan = batch.plan
-    tokens: Ids = sample(
-        floats(batch.logits),
-        [one.chain for one in plan] if isinstance(plan, list) else plan.chain,
-        flag=False,
-        mask=rows(batch.mask),
-        negative=rows(floats(batch.negative)),
-        **{name: getattr(batch, name) for name in "seed step lane prompt generated state".split()},
-    )
-    return tokens
+def _call(request: Request) -> Iterator[DeviceCall]:
+    history = request.history
+    with transfer.launching_on(device := device_for(request.logits)):
+        if history is not None and transfer.is_capturing(device):
+            raise RuntimeError(
+                "a Sampler counts steps on the host: capture a PreparedBatch instead"
+            )
+        rows = DeviceRows(request.logits, request.mask, request.negative)
+        plan, _ = read_plans(request.chain, rows.shape, rows.vocabulary, rows.negative is not None)
+        if history is None:
+            name_bad_argument = functools.partial(check_on_host, rows, request)
+            arguments = launch_arguments(rows, plan, request)
+            yield DeviceCall(rows, plan, arguments, request.flag, name_bad_argument)
+            return
+        copy = history.device
+        if not (isinstance(copy, DeviceHistory) and copy.fits(rows)):
+            history.fit(rows.shape, rows.vocabulary)
+            copy = history.device = DeviceHistory(
+                history, rows, launch_arguments(rows, plan, request)
+            )
+        record = functools.partial(copy.record, rows.shape)
+        yield DeviceCall(rows, plan, copy.arguments(), request.flag, record=record)

@@ -8,40 +8,42 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from logitsieve.backends.gpu.kernels import layout
-from logitsieve.backends.gpu.kernels.layout import Header, Shortcut, Step
-from logitsieve.backends.program import Instruction, Plan
+from logitsieve.backends.gpu.kernels import curves, layout
+from logitsieve.backends.gpu.kernels.layout import Header, QuickChain
 from logitsieve.chain import Floats
+from logitsieve.core.plan import Instruction, Plan
 from logitsieve.stages.feedback import ZIPF_SAMPLE, AdaptiveP, Mirostat
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.scale import COLDEST
 
+RULES = frozenset(rule for rule in Rule if hasattr(layout, rule.name) or hasattr(curves, rule.name))
+"""Those that the kernels have. A chain with any other goes to the host."""
 UNBOUNDED = 2**29
 """More than any count or history, and small enough to add up in 32 bits."""
 _NO_SUMS = {Rule.TOP_K, Rule.TOP_H, Rule.MIROSTAT_1, Rule.MIN_P, Rule.TEMPERATURE, Rule.ALLOW}
 _TAME_DIGITS, _QUICK_DIGITS = 100, 6
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What some programs need of a launch. It decides the scratch memory, and no result."""
 
     words: int = 0
     whole: int = False
     span: int = 0
     named: int = 0
-    listed: int = 0
+    sortable: int = 0
     states: int = 0
     reads_history: int = False
     is_quick: int = False
 
-    def __or__(self, other: Self) -> "Room":
-        return Room(*map(max, self, other))
+    def __or__(self, other: Self) -> "Capacity":
+        return Capacity(*map(max, self, other))
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     words: Floats
-    room: Room
+    capacity: Capacity
     digest: bytes
     """Stands for the words, since a long chain is encoded anew at every call."""
 
@@ -54,27 +56,27 @@ def encode(plan: Plan) -> Program:
 
 def _encode(plan: Plan) -> Program:
     ops = [op for op, *_ in plan.program]
-    drafts = [draft for instruction in plan.program for draft in _steps(plan, instruction)]
-    tables_at = int(layout.STEPS_AT) + len(drafts) * int(layout.STEP_WORDS)
-    steps: list[Step] = []
+    drafts = [draft for instruction in plan.program for draft in _instructions(plan, instruction)]
+    tables_at = int(layout.INSTRUCTIONS_AT) + len(drafts) * int(layout.INSTRUCTION_WORDS)
+    instructions: list[layout.Instruction] = []
     tables: list[float] = []
-    for step, table in drafts:
-        steps.append(step._replace(table=tables_at + len(tables)))
+    for one, table in drafts:
+        instructions.append(one._replace(table=tables_at + len(tables)))
         tables += table
 
-    whole = _is_wild(ops) or any(op.rule in (Rule.GUIDANCE, Rule.ADAPTIVE_P) for op in ops)
+    whole = _is_wild(ops) or any(op.rule == Rule.GUIDANCE or op.kind == Kind.CURVE for op in ops)
     named = {ids[-1] for op in ops if op.rule in (Rule.BIAS, Rule.ALLOW) for ids in op.sequences}
     penalties = [op for op in ops if op.kind == Kind.EDIT and op.rule != Rule.BIAS]
     span = max((_count(op.window) for op in penalties), default=0)
     learners = [
         place + 1
-        for place, step in enumerate(steps)
-        if step.rule == int(layout.ADAPTIVE_P)
-        or (step.rule == int(layout.LEARN) and place + 1 < len(steps))
+        for place, one in enumerate(instructions)
+        if one.rule == Rule.ADAPTIVE_P
+        or (one.rule == int(layout.LEARN) and place + 1 < len(instructions))
     ]
     chances = plan.chances if plan.is_mixture else ()
     header = Header(
-        steps=len(steps),
+        ops=len(instructions),
         whole=whole,
         span=span,
         sees_prompt=any(op.sees_prompt for op in penalties),
@@ -82,42 +84,44 @@ def _encode(plan: Plan) -> Program:
         named=tables_at + len(tables),
         named_count=len(named),
         watched=max(learners, default=0),
-        learns_last=bool(steps) and steps[-1].rule == int(layout.LEARN),
+        learns_last=bool(instructions) and instructions[-1].rule == int(layout.LEARN),
         is_guided=plan.needs_negative,
         coins=len(chances),
     )
-    shortcut = _shortcut(ops)
-    parts = [shortcut, header, (*chances, 0, 0, 0, 0)[:4], *steps, tables, sorted(named)]
+    quick = _quick_chain(ops)
+    parts = [quick, header, (*chances, 0, 0, 0, 0)[:4], *instructions, tables, sorted(named)]
     words = np.fromiter(itertools.chain(*parts), np.float64)
-    room = Room(
+    capacity = Capacity(
         words=len(words),
         whole=whole,
         span=span,
         named=len(named),
-        listed=max(map(_listed, ops), default=0),
+        sortable=max(map(_sortable, ops), default=0),
         states=len(plan.feedback),
         reads_history=plan.reads_history,
-        is_quick=shortcut.applies,
+        is_quick=quick.applies,
     )
-    return Program(words, room, hashlib.blake2b(words.data).digest())
+    return Program(words, capacity, hashlib.blake2b(words.data).digest())
 
 
 def _count(count: int) -> int:
     return UNBOUNDED if count < 0 else min(count, UNBOUNDED)
 
 
-def _listed(op: Op) -> int:
+def _sortable(op: Op) -> int:
     """The most tokens that an op may sort."""
     return {Rule.TAIL_FREE: UNBOUNDED, Rule.TOP_H: _count(op.k), Rule.MIROSTAT_1: ZIPF_SAMPLE}.get(
         op.rule, 0
     )
 
 
-def _steps(plan: Plan, instruction: Instruction) -> list[tuple[Step, list[float]]]:
+def _instructions(
+    plan: Plan, instruction: Instruction
+) -> list[tuple[layout.Instruction, list[float]]]:
     op, stage = instruction.op, plan.chain[instruction.stage]
     shortest, longest = op.repeats or (0, 0)
-    step = Step(
-        rule=int(getattr(layout, op.rule.name)),
+    main = layout.Instruction(
+        rule=op.rule,
         a=op.a,
         b=op.b,
         c=op.values[0] if op.rule == Rule.DYNAMIC else 0,
@@ -136,25 +140,26 @@ def _steps(plan: Plan, instruction: Instruction) -> list[tuple[Step, list[float]
         order=int(layout.BY_RANK),
         table=0,
         entries=len(op.sequences),
+        kind=op.kind,
     )
-    top_k = step._replace(rule=int(layout.TOP_K), min_keep=1)
+    top_k = main._replace(kind=Kind.PREFIX, rule=Rule.TOP_K, min_keep=1)
     if isinstance(stage, Mirostat):
-        learn = step._replace(rule=int(layout.LEARN), a=stage.tau, b=stage.eta, measures=True)
-        return [(step._replace(k=ZIPF_SAMPLE), []), (learn, [])]
+        learn = main._replace(rule=int(layout.LEARN), a=stage.tau, b=stage.eta, measures=True)
+        return [(main._replace(k=ZIPF_SAMPLE), []), (learn, [])]
     if isinstance(stage, AdaptiveP):
-        return [(step._replace(b=stage.decay), [])]
+        return [(main._replace(b=stage.decay), [])]
     if op.rule == Rule.DYNAMIC and op.b == 0:
         return [(top_k._replace(k=1), [])]
     if op.rule == Rule.TYPICAL:
         pool = [top_k._replace(order=int(layout.BY_DISTANCE))] if op.k else []
         order = layout.BY_SAME_DISTANCE if pool else layout.BY_DISTANCE
-        return [(one, []) for one in pool + [step._replace(order=int(order))] * (op.a < 1)]
+        return [(one, []) for one in pool + [main._replace(order=int(order))] * (op.a < 1)]
     if op.rule == Rule.BIAS:
-        return [(step, _phrases([ids[::-1] for ids in op.sequences], op.values))]
+        return [(main, _phrases([ids[::-1] for ids in op.sequences], op.values))]
     if op.rule == Rule.DRY:
         table = _phrases(list(op.sequences), (0.0,) * len(op.sequences))
-        return [(step._replace(k=max(map(len, op.sequences), default=0)), table)]
-    return [(step, sorted(ids[0] for ids in op.sequences))]
+        return [(main._replace(k=max(map(len, op.sequences), default=0)), table)]
+    return [(main, sorted(ids[0] for ids in op.sequences))]
 
 
 def _phrases(phrases: list[tuple[int, ...]], values: tuple[float, ...]) -> list[float]:
@@ -184,26 +189,26 @@ def _is_wild(ops: list[Op]) -> bool:
     return digits + _digits(max(largest, 1.0)) > _TAME_DIGITS
 
 
-def _shortcut(ops: list[Op]) -> Shortcut:
+def _quick_chain(ops: list[Op]) -> QuickChain:
     """Top-k and min-p each keep a prefix whatever came before, so only top-p's place matters."""
-    chain, temperature = Shortcut(applies=True), 1.0
+    chain, temperature = QuickChain(applies=True), 1.0
     for op in ops:
         has_top_p = chain.p < 1
         if op.min_keep > 1:
-            return Shortcut()
+            return QuickChain()
         if op.rule == Rule.TEMPERATURE:
             temperature *= op.a
             if not 10**-_QUICK_DIGITS < temperature < 10**_QUICK_DIGITS:
-                return Shortcut()
+                return QuickChain()
         elif op.rule == Rule.MIN_P:
             chain = chain._replace(reach=min(chain.reach, -math.log(op.a) * temperature))
         elif op.rule == Rule.TOP_K and not (has_top_p or chain.k):
             chain = chain._replace(k=_count(op.k), k_keeps_ties=op.keep_ties)
         elif op.rule == Rule.TOP_K and op.k == 1 and not op.keep_ties:
-            chain = Shortcut(applies=True, k=1)
+            chain = QuickChain(applies=True, k=1)
         elif op.rule == Rule.TOP_P and not has_top_p:
             chain = chain._replace(p=op.a, p_keeps_ties=op.keep_ties, strict=op.strict)
             chain = chain._replace(p_scale=1 / temperature, p_reach=chain.reach)
         else:
-            return Shortcut()
+            return QuickChain()
     return chain._replace(scale=1 / temperature)

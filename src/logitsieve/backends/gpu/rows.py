@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import triton
 
-from logitsieve.backends import arguments
-from logitsieve.backends.arguments import Shape
-from logitsieve.backends.arrays import BFLOAT16, check_shape, is_tensor, read_logits, wrong_type
 from logitsieve.backends.gpu import transfer
 from logitsieve.backends.gpu.kernels.bits import pack_mask
 from logitsieve.backends.gpu.kernels.layout import CHUNK
 from logitsieve.backends.gpu.kernels.numbers import EXACT
+from logitsieve.core import arguments
+from logitsieve.core.arguments import Shape
+from logitsieve.core.arrays import BFLOAT16, check_shape, is_tensor, read_logits, wrong_type
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from logitsieve.backends.arrays import Array
 from logitsieve.backends.gpu.availability import is_interpreted
+from logitsieve.core.arrays import Array
 
 _REMEMBERED, _LARGEST_REMEMBERED = 256, 2**18
 

@@ -65,6 +65,10 @@ def _target() -> tuple[Any, ...]:
 
 
 def folders() -> list[Path]:
+    if not (_BACKEND / "layout.py").is_file():  # In a zip or a frozen program, say.
+        raise FileNotFoundError(
+            "logitsieve is installed without the source files that key its cache"
+        )
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, "logitsieve")]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
@@ -84,10 +88,11 @@ def unsealed(key: str, data: bytes) -> bytes | None:
 
 def read(key: str) -> tuple[bytes, Path] | None:
     """The code and its file. One that is damaged or unreadable counts as missing."""
-    for path in (folder / key for folder in folders()):
-        with contextlib.suppress(OSError):
-            if code := unsealed(key, path.read_bytes()):
-                return code, path
+    with contextlib.suppress(FileNotFoundError):
+        for path in (folder / key for folder in folders()):
+            with contextlib.suppress(OSError):
+                if code := unsealed(key, path.read_bytes()):
+                    return code, path
     return None
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.backends.cpu.jit import cache
-from logitsieve.background import no_fork
+from logitsieve.support.background import no_fork
 
 _running: dict[subprocess.Popen[bytes], int] = {}
 """Each compiler, and the id of the process that started it, since a fork copies this."""
@@ -23,8 +23,9 @@ _running: dict[subprocess.Popen[bytes], int] = {}
 
 def compiled(precision: np.dtype[Any], key: str) -> bytes:
     """Compile a kernel, and store it if that can be done."""
-    if sys.stderr is not None and sys.stderr.isatty():
-        print(f"logitsieve: compiling the {precision} sampler, once", file=sys.stderr)
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # Programs replace stderr.
+        if sys.stderr.isatty():
+            print(f"logitsieve: compiling the {precision} sampler, once", file=sys.stderr)
     with no_fork:  # A fork now would keep the pipes open, and we would wait for it to end.
         if (process := _start(precision, key)) is None:
             return _compile_here(precision, key)
@@ -50,11 +51,14 @@ def _start(precision: np.dtype[Any], key: str) -> subprocess.Popen[bytes] | None
     }
     if folder := os.environ.get("NUMBA_CACHE_DIR"):
         environment["NUMBA_CACHE_DIR"] = str(Path(folder).absolute())
-    places = [*sys.path, str(Path(__file__).parents[4])]
-    environment["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in places)
+    places = []
+    for place in (*sys.path, str(Path(__file__).parents[4])):
+        with contextlib.suppress(OSError, TypeError):  # What `import` passes over too.
+            places.append(Path(place).absolute())
+    program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as child; child.main()"
     try:
         return subprocess.Popen(
-            [sys.executable, "-W", "ignore", "-P", "-m", __name__, precision.name, key],
+            [sys.executable, "-W", "ignore", "-P", "-c", program, precision.name, key, *places],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -85,7 +89,9 @@ def _stop() -> None:
                 process.kill()
 
 
-if __name__ == "__main__":
-    _, name, wanted = sys.argv
-    result = _compile_here(np.dtype(name), wanted)
-    sys.stdout.buffer.write(wanted.encode() + cache.sealed(wanted, result))
+def main() -> None:
+    """The child's side."""
+    precision, key = sys.argv[1:3]
+    sys.stdout.buffer.write(
+        key.encode() + cache.sealed(key, _compile_here(np.dtype(precision), key))
+    )

@@ -6,7 +6,7 @@ turns such a function into one that kernels can call. LLVM fits the vectors to t
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from llvmlite import ir
@@ -70,13 +70,25 @@ class Vector:
         return self.convert("fpext" if element == DOUBLE else "fptrunc", element)
 
     __add__, __sub__ = _binary("fadd"), _binary("fsub")
-    __mul__, __truediv__ = _binary("fmul"), _binary("fdiv")
+    __mul__ = __rmul__ = _binary("fmul")
+    __radd__ = __add__
     __gt__, __ge__ = _binary("fcmp_ordered", ">"), _binary("fcmp_ordered", ">=")
     __lt__, __le__ = _binary("fcmp_ordered", "<"), _binary("fcmp_ordered", "<=")
     __and__, __or__, __lshift__ = _binary("and_"), _binary("or_"), _binary("shl")
     __xor__, __rshift__, integer_times = _binary("xor"), _binary("lshr"), _binary("mul")
     integer_add, integer_equals = _binary("add"), _binary("icmp_unsigned", "==")
     either_is_nan = _binary("fcmp_unordered", "uno")
+
+    def __rsub__(self, other: float) -> "Vector":
+        return self.like(other) - self
+
+    def __truediv__(self, other: Any) -> "Vector":
+        if self.element == SINGLE and not isinstance(other, Vector):
+            return self.__mul__(1 / other)  # Quicker, and no float32 result is exact anyway.
+        return self.emit("fdiv", self.value, self.like(other).value)
+
+    def __abs__(self) -> "Vector":
+        return Vector(self.builder, self._call("fabs", self.value.type, self.value))
 
     def is_negative(self) -> "Vector":
         return self.emit("icmp_signed", "<", self.value, self.like(0).value)
@@ -188,11 +200,28 @@ def loop(step: Callable[..., tuple[Vector, ...]], *starts: Vector) -> list[Vecto
     laters = (builder.add(index, INT64(_UNROLL)), *(vector.value for vector in sums))
     for phi, first, later in zip(phis, firsts, laters, strict=True):
         phi.add_incoming(first, entry)
-        phi.add_incoming(later, body)
+        phi.add_incoming(later, builder.block)
     more = builder.icmp_signed("<", laters[0], INT64(BLOCK // LANES))
     builder.cbranch(more, body, end).set_metadata("llvm.loop", _do_not_unroll(builder.module))
     builder.position_at_end(end)
     return list(sums)
+
+
+def by_case(number: Vector, cases: Mapping[Any, Callable[[], Vector]], otherwise: Vector) -> Vector:
+    """The result of the case for an integer, which is the same in every lane."""
+    builder, end = number.builder, number.builder.append_basic_block()
+    outcomes = [(otherwise.value, builder.block)]
+    switch = builder.switch(builder.extract_element(number.value, INT32(0)), end)
+    for key, case in cases.items():
+        switch.add_case(number.element(int(key)), start := builder.append_basic_block())
+        builder.position_at_end(start)
+        outcomes.append((otherwise.like(case()).value, builder.block))
+        builder.branch(end)
+    builder.position_at_end(end)
+    result = builder.phi(otherwise.value.type)
+    for outcome in outcomes:
+        result.add_incoming(*outcome)
+    return Vector(builder, result)
 
 
 def largest(vectors: Iterable[Vector]) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import float64, int64
 
-from logitsieve.backends.cpu.constants import BLOCK, PEAK, SHARPNESS, WIDTH
+from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.jit.vectors import (
     DOUBLE,
     INT32,
@@ -23,10 +23,12 @@ from logitsieve.backends.cpu.jit.vectors import (
     SINGLE,
     Block,
     Vector,
+    by_case,
     largest,
     loop,
     on_block,
 )
+from logitsieve.backends.cpu.kernels.curves import CURVES, Token
 
 
 @on_block(float64, int64)
@@ -235,30 +237,62 @@ def write_guided(
     return _rewrite(block, out, low, high, guide)
 
 
+def _curve(token: Token, rule: Vector, *numbers: Vector) -> Vector:
+    """NaN for an unknown rule."""
+    cases = {key: functools.partial(formula, token, *numbers) for key, formula in CURVES.items()}
+    return by_case(rule, cases, token.gap.like(math.nan))
+
+
 @on_block(float64, float64)
-def write_bump(
+def write_curve(
     block: Block,
     out: Block,
     low: Vector,
     high: Vector,
+    cell: Vector,
+    scale: Vector,
+    cell_gap: Vector,
+    cell_probability: Vector,
     top: Vector,
-    rate: Vector,
-    top_probability: Vector,
-    aim: Vector,
+    rule: Vector,
+    a: Vector,
+    b: Vector,
+    state: Vector,
 ) -> Any:
-    """AdaptiveP's new logits."""
-    slope, offset = top_probability * (1 / WIDTH), aim * (-1 / WIDTH)
+    """A curve's new logits, given the gap and the probability of the top cell."""
 
-    def bump(x: Vector, _: Any) -> Vector:
-        miss = ((x - top) * rate).max(-60.0).exp2(1.0).times_plus(slope, offset)
-        u = miss.max(x.like(0.0) - miss)
-        return (miss * miss / (u + 1.0)).times_plus(-SHARPNESS, PEAK)
+    def curve(x: Vector, _: Any) -> Vector:
+        below = (x - cell) * scale
+        probability = (below * math.log2(math.e)).max(-60.0).exp2(1.0) * cell_probability
+        return _curve(Token(below + cell_gap, x.like(top), probability), rule, a, b, state)
 
-    return _rewrite(block, out, low, high, bump)
+    return _rewrite(block, out, low, high, curve)
+
+
+@on_block()
+def curve_listed(
+    values: Block,
+    weights: Block,
+    top: Vector,
+    total: Vector,
+    rule: Vector,
+    a: Vector,
+    b: Vector,
+    state: Vector,
+) -> None:
+    """The same for listed logits, in place."""
+
+    def step(index: Any, unused: Vector) -> tuple[Vector, ...]:
+        token = Token((values.load(index) - top).max(-LARGEST), top, weights.load(index) / total)
+        curved = _curve(token, rule, a, b, state)
+        values.put(index, curved.like(-LARGEST).max(curved))  # In this order, a NaN stays.
+        return (unused,)
+
+    loop(step, top)
 
 
 @on_block(float64, float64)
-def write_tangent(
+def write_line(
     block: Block,
     out: Block,
     low: Vector,
@@ -268,9 +302,9 @@ def write_tangent(
     slope: Vector,
     start: Vector,
 ) -> Any:
-    """Write `start + slope * weight`: the foot of AdaptiveP's bump, at half the cost."""
+    """Write `start + slope * weight`: the foot of a curve of the probability, at half the cost."""
 
-    def tangent(x: Vector, _: Any) -> Vector:
+    def line(x: Vector, _: Any) -> Vector:
         return ((x - top) * rate).max(-60.0).exp2(1.0).times_plus(slope, start)
 
-    return _rewrite(block, out, low, high, tangent)
+    return _rewrite(block, out, low, high, line)

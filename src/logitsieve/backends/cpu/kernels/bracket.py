@@ -19,10 +19,10 @@ BY_RANK = INF
 """As a centre: order by falling logit."""
 
 BAND = 512
-"""Ordering this many tokens in the head costs about as much as one more pass."""
+"""Ordering this many tokens in the list costs about as much as one more pass."""
 FIRST_BLOCKS = 16
 MOST_PASSES = 64
-"""Halving can stall on logits of wildly different sizes. The head then settles a wider band."""
+"""Halving can stall on logits of wildly different sizes. The list then settles a wider band."""
 
 
 class Goal(NamedTuple):
@@ -88,8 +88,8 @@ def level_of_peaks(row: Row, wanted: int) -> float:
 def bracket(row: Row, goal: Goal) -> tuple[Span, Span, bool]:
     """An inner span that is too short and an outer one that is enough, with few tokens between.
 
-    The flag says that there are many between them after all, since they tie. The tail must not be
-    empty, and the head must be weighed if weight matters.
+    The flag says that there are many between them after all, since they tie. Some token must be
+    in place, and the list must be weighed if weight matters.
     """
     by_rank = goal.centre == BY_RANK
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, -1, 0.0)

@@ -31,7 +31,7 @@ from logitsieve.backends.cpu.kernels.row import (
     drop_removed,
     gap,
     keep_between,
-    narrow_tail,
+    narrow_window,
     pop_member,
     take,
     top_logit,
@@ -257,7 +257,7 @@ def cut_top(row: Row, op: Instruction) -> bool:
     for index in range(op.sequences):
         take(row, op.ids[index])
     low, high = window(row, -INF, -above(-lowest))
-    narrow_tail(row, low, high)
+    narrow_window(row, low, high)
     for index in range(row.size):
         token = row.ids[index]
         if row.values[index] >= lowest and token != last and not is_listed_alone(op, token):

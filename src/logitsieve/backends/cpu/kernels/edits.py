@@ -1,7 +1,7 @@
 """The ops that change some listed tokens.
 
 Each first fills a table from token id to an amount (a count, a repeat's length or a bias), moving
-those tokens to the head, and then goes through the head once.
+those tokens to the list, and then goes through the list once.
 """
 
 import math
@@ -50,7 +50,7 @@ def slot_of(row: Row, token: int) -> int:
 
 @kernel
 def enter(row: Row, token: int) -> int:
-    """The token's slot. A new token starts with an amount of 0 and moves to the head."""
+    """The token's slot. A new token starts with an amount of 0 and moves to the list."""
     slot = slot_of(row, token)
     if row.keys[slot] == FREE:
         row.amounts[slot] = 0.0
@@ -64,7 +64,7 @@ def enter(row: Row, token: int) -> int:
 
 
 @kernel
-def tally_biases(row: Row, op: Instruction, job: Job) -> None:
+def collect_biases(row: Row, op: Instruction, job: Job) -> None:
     active = op.k < 0 or job.generated_length + op.a * job.prompt_length < op.k
     clear_table(row, op.sequences)
     for sequence in range(op.sequences if active else 0):
@@ -76,7 +76,7 @@ def tally_biases(row: Row, op: Instruction, job: Job) -> None:
 
 
 @kernel
-def tally_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) -> None:
+def collect_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) -> None:
     """`stages.history.repeat_lengths`. With lengths capped, only `reach` of them need keeping."""
     if reach >= row.capacity:
         row.out_of_room = 1
@@ -106,7 +106,7 @@ def tally_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) ->
 
 
 @kernel
-def tally_history(row: Row, op: Instruction, job: Job) -> None:
+def collect_history(row: Row, op: Instruction, job: Job) -> None:
     seen = seen_length(op, job)
     finds_repeats = op.shortest >= 0
     reach = tokens_since_breaker(op, job, seen) if finds_repeats else seen
@@ -120,7 +120,7 @@ def tally_history(row: Row, op: Instruction, job: Job) -> None:
         for index in range(known):
             row.amounts[enter(row, entries[index] >> 32)] = min(entries[index] & WORD, reach)
     elif finds_repeats:
-        tally_repeats(row, op, job, seen, reach)
+        collect_repeats(row, op, job, seen, reach)
     else:
         for back in range(seen):
             row.amounts[enter(row, token_back(job, back))] += 1
@@ -148,9 +148,9 @@ def edited(op: Instruction, value: float, amount: float) -> float:
 @kernel
 def edit(row: Row, op: Instruction, job: Job) -> bool:
     if op.rule == BIAS:
-        tally_biases(row, op, job)
+        collect_biases(row, op, job)
     else:
-        tally_history(row, op, job)
+        collect_history(row, op, job)
     exempts = op.rule != BIAS and op.sequences > 0
     for index in range(row.size if row.entries else 0):
         token = row.ids[index]

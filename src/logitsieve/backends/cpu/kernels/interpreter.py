@@ -15,7 +15,7 @@ from logitsieve.backends.cpu.kernels.measure import total_mass
 from logitsieve.backends.cpu.kernels.noise import coin
 from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix
 from logitsieve.backends.cpu.kernels.race import draw_token
-from logitsieve.backends.cpu.kernels.rewrites import rewrite
+from logitsieve.backends.cpu.kernels.rewrites import curve, rewrite
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
@@ -41,7 +41,8 @@ from logitsieve.backends.cpu.layout import (
     Row,
 )
 
-SCALE, CEILING, EDIT, REWRITE = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT, Kind.REWRITE))
+SCALE, CEILING, EDIT = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT))
+REWRITE, CURVE = int(Kind.REWRITE), int(Kind.CURVE)
 NAN, INFINITE, ALL_MASKED = map(int, (Fault.NAN, Fault.INFINITE, Fault.ALL_MASKED))
 MASK_LEFT_NONE, STAGE_LEFT_NONE = int(Fault.MASK_LEFT_NONE), int(Fault.STAGE_LEFT_NONE)
 UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
@@ -66,7 +67,9 @@ def execute(row: Row, call: Call, job: Job, stop: int) -> int:
         elif op.kind == EDIT:
             known = edit(row, op, job)
         elif op.kind == REWRITE:
-            fault = rewrite(row, op, job, state)
+            fault = rewrite(row, op, job)
+        elif op.kind == CURVE:
+            fault = curve(row, op, job, state)
         elif op.kind == CEILING:
             known = cut_top(row, op)
         else:

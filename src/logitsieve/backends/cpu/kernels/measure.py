@@ -28,7 +28,7 @@ def least_weighty(row: Row, cell: float, divisor: float) -> float:
 
 
 @kernel
-def tail_weights(row: Row, top: float) -> tuple[float, float, float, float]:
+def in_place_weights(row: Row, top: float) -> tuple[float, float, float, float]:
     """What `blocks.mass` needs: the low end, the top cell, the rate; and the top cell's weight."""
     cell = top_cell(row)
     weight = math.exp(logit_of(row, cell) - top) if cell > -INF else 0.0
@@ -37,7 +37,7 @@ def tail_weights(row: Row, top: float) -> tuple[float, float, float, float]:
 
 
 @kernel
-def weigh_head(row: Row, top: float) -> float:
+def weigh_list(row: Row, top: float) -> float:
     """Fill `row.weights`, and return their sum."""
     values, weights, total = row.values, row.weights, 0.0
     for index in range(row.size):
@@ -59,15 +59,15 @@ def sum_blocks(
 
 @kernel
 def total_mass(row: Row, top: float) -> float:
-    """The sum of all weights. Leaves the head weighed."""
-    low, cell, rate, weight = tail_weights(row, top)
-    return weigh_head(row, top) + weight * sum_blocks(row, 0, row.blocks, low, row.high, cell, rate)
+    """The sum of all weights. Leaves the list weighed."""
+    low, cell, rate, weight = in_place_weights(row, top)
+    return weigh_list(row, top) + weight * sum_blocks(row, 0, row.blocks, low, row.high, cell, rate)
 
 
 @kernel
 def mass_between(row: Row, least: float, most: float, start: int, stop: int, top: float) -> float:
-    """The weight of these blocks' logits in `[least, most]`. The head must be weighed."""
-    lowest, cell, rate, weight = tail_weights(row, top)
+    """The weight of these blocks' logits in `[least, most]`. The list must be weighed."""
+    lowest, cell, rate, weight = in_place_weights(row, top)
     low, high = window(row, least, most)
     total = weight * sum_blocks(row, start, stop, max(low, lowest), high, cell, rate)
     for index in range(row.size):
@@ -105,7 +105,7 @@ def count_from(row: Row, level: float) -> int:
 @kernel
 def moments(row: Row, top: float) -> tuple[float, float, float]:
     """The total weight, the expected `logit - top`, and the sum of squared probabilities."""
-    low, cell, rate, weight = tail_weights(row, top)
+    low, cell, rate, weight = in_place_weights(row, top)
     total = by_gap = squares = 0.0
     if weight > 0:
         for block in range(row.blocks):
@@ -114,7 +114,7 @@ def moments(row: Row, top: float) -> tuple[float, float, float]:
                 total, by_gap, squares = total + sums[0], by_gap + sums[1], squares + sums[2]
         by_gap = weight * (by_gap / row.divisor + total * (logit_of(row, cell) - top))
         total, squares = weight * total, weight * weight * squares
-    total += weigh_head(row, top)
+    total += weigh_list(row, top)
     for index in range(row.size):
         by_gap += row.weights[index] * gap(row.values[index], top)
         squares += row.weights[index] * row.weights[index]

@@ -11,16 +11,16 @@ from logitsieve.backends.cpu.kernels.bracket import (
     key_of,
     split_tie,
 )
-from logitsieve.backends.cpu.kernels.measure import weigh_head
+from logitsieve.backends.cpu.kernels.measure import weigh_list
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     best_token,
-    close_tail,
-    copy_to_head,
+    close_window,
+    copy_to_list,
     find_peak,
     keep_between,
     keep_within,
-    narrow_tail,
+    narrow_window,
     push,
     top_cell,
     top_logit,
@@ -33,7 +33,7 @@ from logitsieve.backends.cpu.layout import Row
 @kernel
 def keep_best(row: Row) -> None:
     token, value = best_token(row)
-    close_tail(row)
+    close_window(row)
     row.size = 0
     push(row, token, value)
 
@@ -48,7 +48,7 @@ def swap(row: Row, i: int, j: int) -> None:
 
 @kernel
 def settle(row: Row, goal: Goal, start: int, count: int, mass: float, keep_ties: int) -> None:
-    """Of the head from `start` on, keep the first tokens that bring `count` and `mass` to the goal.
+    """Of the list from `start` on, keep the first tokens that bring `count` and `mass` to the goal.
 
     This is quickselect: each round finds on which side of a random token the boundary lies.
     """
@@ -84,7 +84,7 @@ def settle(row: Row, goal: Goal, start: int, count: int, mass: float, keep_ties:
 
 @kernel
 def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
-    """Keep the shortest prefix that meets the goal. If weight matters, the head must be weighed."""
+    """Keep the shortest prefix that meets the goal. If weight matters, the list must be weighed."""
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, 0, 0.0)
     start, stop = 0, row.blocks  # The blocks in which tokens between the two spans are in doubt.
     if top_cell(row) > -INF:
@@ -96,9 +96,9 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
             start, stop, inner = split_tie(row, goal, found, outer)
         elif outer.tokens > row.short:
             inner = found
-        _move_band_to_head(row, inner, outer, start, stop)
+        _list_band(row, inner, outer, start, stop)
         if goal.share >= 0:
-            weigh_head(row, goal.top)
+            weigh_list(row, goal.top)
 
     certain = kept = 0
     for index in range(row.size):
@@ -116,15 +116,15 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
 
 
 @kernel
-def _move_band_to_head(row: Row, inner: Span, outer: Span, start: int, stop: int) -> None:
-    """Leave in the tail only what is sure to stay: `inner`, and `outer` before block `start`."""
+def _list_band(row: Row, inner: Span, outer: Span, start: int, stop: int) -> None:
+    """Leave in place only what is sure to stay: `inner`, and `outer` before block `start`."""
     low, high = window(row, outer.least, outer.most)
     inner_low, inner_high = window(row, inner.least, inner.most)
-    copy_to_head(row, start, stop, low, high, inner_low, inner_high)
+    copy_to_list(row, start, stop, low, high, inner_low, inner_high)
     if start == 0:
-        narrow_tail(row, inner_low, inner_high)
+        narrow_window(row, inner_low, inner_high)
         return
-    narrow_tail(row, low, high)
+    narrow_window(row, low, high)
     for block in range(start, row.blocks):
         if row.peaks[block] >= low:
             keep_within(row, block, inner_low, inner_high)
@@ -144,7 +144,7 @@ def list_best(row: Row, wanted: int) -> int:
         inner, outer, tied = bracket(row, count_goal(BY_RANK, wanted, top_logit(row)))
         least, tie, most = inner.least if tied else outer.least, outer.least, outer.tokens
         low, high = window(row, least, INF)
-        copy_to_head(row, 0, row.blocks, low, high, INF, -INF)
+        copy_to_list(row, 0, row.blocks, low, high, INF, -INF)
     best, count = row.weights, 0
     for index in range(row.size):
         best[count] = row.values[index]

@@ -10,9 +10,9 @@ from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.measure import (
     count_between,
+    in_place_weights,
     mass_between,
-    tail_weights,
-    weigh_head,
+    weigh_list,
 )
 from logitsieve.backends.cpu.kernels.noise import block_noise, find_reaches, own_uniform
 from logitsieve.backends.cpu.kernels.row import (
@@ -29,7 +29,7 @@ from logitsieve.backends.cpu.kernels.row import (
 from logitsieve.backends.cpu.layout import Instruction, Job, Row
 
 FEW = 64
-"""For a head this short, bounding every block's noise costs more than it saves."""
+"""For a list this short, bounding every block's noise costs more than it saves."""
 
 
 @kernel
@@ -112,10 +112,10 @@ def is_in_nucleus(row: Row, op: Instruction, token: int, value: float, top: floa
     The total weight lies between bounds that come from the peaks of the blocks not yet read.
     Blocks are read from the highest down, until the bounds agree on the answer.
     """
-    head = weigh_head(row, top)
+    listed = weigh_list(row, top)
     ahead = mass_between(row, above(value), INF, 0, row.blocks, top)
     ahead += math.exp(value - top) * ties_before(row, token, value)
-    low, cell, rate, weight = tail_weights(row, top)
+    low, cell, rate, weight = in_place_weights(row, top)
     level, read_from, read, stride = window(row, value, INF)[0], INF, 0.0, 2 * row.divisor
     while True:
         level, unread = max(level, low), 0.0
@@ -125,8 +125,8 @@ def is_in_nucleus(row: Row, op: Instruction, token: int, value: float, top: floa
         under = -round_up(row, above(-level))
         for start in range(0, row.blocks if level > low else 0, BLOCK):
             unread += blocks.mass(advance(row.peaks, start), low, under, cell, rate)
-        most = ahead / (head + weight * (read + unread))
-        least = ahead / (head + weight * (read + BLOCK * unread))
+        most = ahead / (listed + weight * (read + unread))
+        least = ahead / (listed + weight * (read + BLOCK * unread))
         if most < op.a or (op.strict and most == op.a):
             return True
         if least > op.a or unread == 0:

@@ -1,20 +1,26 @@
-"""The ops that change every logit. They write the tail to scratch memory."""
+"""The ops that change every logit. They write the cells to scratch memory."""
 
 import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.constants import BLOCK, PEAK, SHARPNESS, WIDTH, Fault, Kind, Rule
+from logitsieve.backends.cpu.constants import BLOCK, Fault, Kind, Rule
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.edits import REPETITION
-from logitsieve.backends.cpu.kernels.measure import LOG2_E, least_weighty, tail_weights, total_mass
+from logitsieve.backends.cpu.kernels.measure import (
+    LOG2_E,
+    in_place_weights,
+    least_weighty,
+    total_mass,
+    weigh_list,
+)
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     affine,
     block_of,
-    copy_to_head,
+    copy_to_list,
     empty_block,
     gap,
     logit_of,
@@ -34,7 +40,7 @@ ALLOW, GUIDANCE, ADAPTIVE_P = int(Rule.ALLOW), int(Rule.GUIDANCE), int(Rule.ADAP
 NEGATIVE_NAN, NEGATIVE_INFINITE = int(Fault.NEGATIVE_NAN), int(Fault.NEGATIVE_INFINITE)
 UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
 
-# A guided logit outside these bounds would lose too much in float32, so it goes to the head.
+# A new logit outside these bounds would lose too much in float32, so it goes to the list.
 LOWEST_CELL, HIGHEST_CELL = -1e30, 64.0
 COLDEST_FOR_CELLS = 0.1
 """A lower temperature would blow a guided cell's rounding up past the bound on exactness."""
@@ -43,13 +49,24 @@ SCALE = int(Kind.SCALE)
 
 @kernel
 def spill_if_better(row: Row, rounding_shows: bool) -> None:
-    """Rewrite in the head's float64 if few survive, or if a later op would show the rounding."""
+    """Rewrite in the list's float64 if few survive, or if a later op would show the rounding."""
     count = 0
     for block in range(0 if rounding_shows else row.blocks):
         if count <= row.short and row.peaks[block] >= row.low:
             count += blocks.extent(block_of(row, block), row.low, row.high)[0]
     if count <= row.short:
         spill(row)
+
+
+@kernel
+def keep_or_list(row: Row, block: int, result: Cells, least: float, most: float) -> None:
+    """Make `result` the block, or list the block's old logits if it has lost too much."""
+    if least > LOWEST_CELL and most < HIGHEST_CELL:
+        blocks.copy(result, rehome(row, block))
+        row.peaks[block] = most
+    else:
+        copy_to_list(row, block, block + 1, row.low, row.high, INF, -INF)
+        empty_block(row, block)
 
 
 @kernel
@@ -115,12 +132,9 @@ def guide(row: Row, op: Instruction, job: Job) -> int:
                     row.low, row.high, cell, 1 / row.divisor, shift,
                     other_top, -other_log_total, guidance,
                 )  # fmt: skip
-                if least > LOWEST_CELL and most < HIGHEST_CELL:
-                    blocks.copy(result, rehome(row, block))
-                    row.peaks[block] = most
-                    continue
-                copy_to_head(row, block, block + 1, row.low, row.high, INF, -INF)
-            empty_block(row, block)
+                keep_or_list(row, block, result, least, most)
+            else:
+                empty_block(row, block)
         open_window(row)
     for index in range(row.size):
         token, value = row.ids[index], gap(row.values[index], top) - log_total
@@ -133,48 +147,70 @@ def guide(row: Row, op: Instruction, job: Job) -> int:
 
 
 @kernel
-def bump(probability: float, aim: float) -> float:
-    u = abs(probability - aim) / WIDTH
-    return PEAK - SHARPNESS * u * u / (1 + u)
+def curve_list(row: Row, op: Instruction, state: float, top: float, total: float) -> None:
+    """The list must be weighed. Its capacity is whole blocks, so there is room past its end."""
+    for start in range(0, row.size, BLOCK):
+        values, weights = advance(row.values, start), advance(row.weights, start)
+        blocks.curve_listed(values, weights, top, total, op.rule, op.a, op.b, state)
 
 
 @kernel
-def adapt(row: Row, aim: float, rounding_shows: bool) -> None:
-    spill_if_better(row, rounding_shows)
+def curve_at(row: Row, op: Instruction, state: float, probability: float) -> float:
+    """A curve's value for the top token, were this its probability."""
+    values = row.amounts
+    weights = advance(values, BLOCK)
+    for place in range(BLOCK):
+        values[place], weights[place] = 0.0, probability
+    blocks.curve_listed(values, weights, 0.0, 1.0, op.rule, op.a, op.b, state)
+    return values[0]
+
+
+@kernel
+def curve(row: Row, op: Instruction, job: Job, state: float) -> int:
+    """Run a CURVE op. Returns a fault, or 0."""
+    start = curve_at(row, op, state, 0.0)
+    if math.isnan(start):
+        return UNKNOWN_RULE
+    # In float32 many tokens can come out equal, which any later cut would notice.
+    spill_if_better(row, op.index < job.program.length - 1)
     top = top_logit(row)
     total = total_mass(row, top)
-    _, cell, rate, weight = tail_weights(row, top)
+    _, cell, rate, weight = in_place_weights(row, top)
     if cell > -INF:
-        # Under this probability, the bump leaves its tangent by less than a cell's own rounding.
-        straight, chance = 3e-5 if row.single else 1e-9, weight / total
-        foot = cell + math.log2(straight / chance) / rate
-        slope = chance * SHARPNESS * (1 - (1 + aim / WIDTH) ** -2) / WIDTH
-        low, high, start = row.low, row.high, bump(0.0, aim)
+        low, high, chance, foot, slope = row.low, row.high, weight / total, -INF, 0.0
+        if op.rule == ADAPTIVE_P:
+            # Under this probability, the curve leaves a line by less than a cell's own rounding.
+            straight = 3e-5 if row.single else 1e-9
+            foot = cell + math.log2(straight / chance) / rate
+            slope = chance * (curve_at(row, op, state, straight) - start) / straight
+        cell_gap, result = gap(logit_of(row, cell), top), row.spare
         for block in range(row.blocks):
+            cells = block_of(row, block)
             if row.peaks[block] < low:
                 empty_block(row, block)
-                continue
-            cells, out = block_of(row, block), rehome(row, block)
-            if row.peaks[block] < foot:
-                _, peak = blocks.write_tangent(cells, out, low, high, cell, rate, slope, start)
+            elif row.peaks[block] < foot:
+                out = rehome(row, block)
+                row.peaks[block] = blocks.write_line(
+                    cells, out, low, high, cell, rate, slope, start
+                )[1]
             else:
-                _, peak = blocks.write_bump(cells, out, low, high, cell, rate, chance, aim)
-            row.peaks[block] = peak
+                least, most = blocks.write_curve(
+                    cells, result, low, high, cell, 1 / row.divisor, cell_gap, chance,
+                    top, op.rule, op.a, op.b, state,
+                )  # fmt: skip
+                keep_or_list(row, block, result, least, most)
         open_window(row)
-    for index in range(row.size):
-        row.values[index] = bump(row.weights[index] / total, aim)
+        weigh_list(row, top)
+    curve_list(row, op, state, top, total)
+    return 0
 
 
 @kernel
-def rewrite(row: Row, op: Instruction, job: Job, state: float) -> int:
-    """Returns a fault, or 0."""
-    if op.rule == ALLOW:
-        keep_allowed(row, op.bits, op.words)
-    elif op.rule == GUIDANCE:
+def rewrite(row: Row, op: Instruction, job: Job) -> int:
+    """Run a REWRITE op. Returns a fault, or 0."""
+    if op.rule == GUIDANCE:
         return guide(row, op, job)
-    elif op.rule == ADAPTIVE_P:
-        # In float32 the unlikely tokens all come out equal, which any later cut would notice.
-        adapt(row, max(0.0, min(2 * op.a - state, 1.0)), op.index < job.program.length - 1)
-    else:
+    if op.rule != ALLOW:
         return UNKNOWN_RULE
+    keep_allowed(row, op.bits, op.words)
     return 0

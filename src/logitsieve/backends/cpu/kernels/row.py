@@ -1,11 +1,13 @@
 """A row as the ops see it: a short exact list, and the rest of the logits left where they are.
 
-The **head** lists tokens with their current logits in float64. A token moves there when it is
+The **list** holds tokens with their current logits in float64. A token moves there when it is
 edited or lies near a cut's boundary, so every close decision is made as the reference makes it.
 
-The **tail** is every other survivor: the *cells* of the caller's row that lie in the window
-`[low, high]`. A cell's logit is the cell divided by the temperatures so far. So a temperature or
-a threshold changes one number and reads nothing. Each block of 128 cells has a *peak*, its largest
+Every other survivor stays **in place**: it is one of the *cells* of the caller's row that lie in
+the *window* `[low, high]`. A cell's logit is the cell divided by the temperatures so far. So a
+temperature or a threshold changes one number and reads nothing.
+
+Each block of 128 cells has a *peak*, its largest
 cell up to `high`, by which most blocks are never opened. A block is copied to scratch memory
 before a cell in it is changed.
 """
@@ -62,7 +64,7 @@ def above(value: float) -> float:
 
 @kernel
 def logit_of(row: Row, cell: float) -> float:
-    """Divides step by step as the reference does, so that head and tail agree on ties."""
+    """Divides step by step as the reference does, so that cells and the list agree on ties."""
     for index in range(row.divisions):
         cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
     return cell
@@ -107,7 +109,7 @@ def least_cell(row: Row, level: float) -> float:
 
 @kernel
 def window(row: Row, least: float, most: float) -> tuple[float, float]:
-    """The window that holds the tail's tokens with logits in `[least, most]`."""
+    """The window that holds the tokens in place with logits in `[least, most]`."""
     if row.low > row.high:
         return INF, -INF
     return max(row.low, least_cell(row, least)), min(row.high, -least_cell(row, -most))
@@ -145,7 +147,7 @@ def keep_within(row: Row, block: int, low: float, high: float) -> None:
 
 @kernel
 def top_cell(row: Row) -> float:
-    """The tail's largest cell, or -inf if the tail is empty."""
+    """The largest cell in the window, or -inf if no token is in place."""
     best = -INF
     if row.low <= row.high:
         for start in range(0, row.blocks, BLOCK):
@@ -212,7 +214,7 @@ def push(row: Row, token: int, value: float) -> None:
 
 @kernel
 def drop_removed(row: Row) -> None:
-    """Close the head's gaps after an op has set some values to -inf."""
+    """Close the list's gaps after an op has set some values to -inf."""
     ids, values, kept = row.ids, row.values, 0
     for index in range(row.size):
         ids[kept], values[kept] = ids[index], values[index]
@@ -222,7 +224,7 @@ def drop_removed(row: Row) -> None:
 
 @kernel
 def take(row: Row, token: int) -> None:
-    """Move a token to the head, if it is in the tail."""
+    """Move a token to the list, if it is in place."""
     block, place = token // BLOCK, token % BLOCK
     cell = np.float64(block_of(row, block)[place])
     if row.low <= cell <= row.high:
@@ -236,12 +238,12 @@ def take(row: Row, token: int) -> None:
 
 
 @kernel
-def copy_to_head(
+def copy_to_list(
     row: Row, start: int, stop: int, low: float, high: float, hole_low: float, hole_high: float
 ) -> None:
     """List these blocks' cells that are in the window but not in the hole.
 
-    The caller must then take them out of the tail.
+    The caller must then take them out of the window.
     """
     for block in range(start, stop):
         if row.peaks[block] >= low:
@@ -256,15 +258,15 @@ def copy_to_head(
 
 
 @kernel
-def close_tail(row: Row) -> None:
+def close_window(row: Row) -> None:
     row.low, row.high = INF, -INF
 
 
 @kernel
 def spill(row: Row) -> None:
-    """Move the whole tail to the head."""
-    copy_to_head(row, 0, row.blocks, row.low, row.high, INF, -INF)
-    close_tail(row)
+    """List every token that is still in place."""
+    copy_to_list(row, 0, row.blocks, row.low, row.high, INF, -INF)
+    close_window(row)
 
 
 @kernel
@@ -274,10 +276,10 @@ def open_window(row: Row) -> None:
 
 
 @kernel
-def narrow_tail(row: Row, low: float, high: float) -> None:
-    """Shrink the tail to a window from `window`."""
+def narrow_window(row: Row, low: float, high: float) -> None:
+    """Shrink the row's window to one from `window`."""
     if low > high:
-        close_tail(row)
+        close_window(row)
         return
     lowered = high < row.high
     row.low, row.high = low, high
@@ -290,7 +292,7 @@ def narrow_tail(row: Row, low: float, high: float) -> None:
 def keep_between(row: Row, least: float, most: float) -> None:
     """Remove every token whose logit is outside `[least, most]`."""
     low, high = window(row, least, most)
-    narrow_tail(row, low, high)
+    narrow_window(row, low, high)
     for index in range(row.size):
         if not least <= row.values[index] <= most:
             row.values[index] = -INF

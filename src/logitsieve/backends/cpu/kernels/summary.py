@@ -54,7 +54,7 @@ def read_block(row: Row, source: int, storage: int, block: int, room: Cells) -> 
 
 @kernel
 def summarise(row: Row, source: int, storage: int) -> bool:
-    """Start a row with every token in the tail. Returns whether it holds a NaN."""
+    """Start a row with every token in place. Returns whether it holds a NaN."""
     homes, peaks, nans = row.homes, row.peaks, 0
     in_place = row.vocabulary // BLOCK if storage == NATIVE else 0
     cells = cells_at(source, peaks)

@@ -27,7 +27,7 @@ class Order(NamedTuple):
     now: Measures
 
 
-class Place(NamedTuple):
+class Boundary(NamedTuple):
     key: tensor
     id: tensor
 
@@ -52,8 +52,8 @@ def by_count(count: tensor) -> Goal:
 
 
 @triton.jit
-def before_all() -> Place:
-    return Place(double(INF), tl.full((), -1, tl.int32))
+def before_all() -> Boundary:
+    return Boundary(double(INF), tl.full((), -1, tl.int32))
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def keys_of(order: Order, x: tensor) -> tensor:
 
 
 @triton.jit
-def is_up_to(keys: tensor, ids: tensor, place: Place) -> tensor:
+def is_up_to(keys: tensor, ids: tensor, place: Boundary) -> tensor:
     return (keys > -INF) & ((keys > place.key) | ((keys == place.key) & (ids <= place.id)))
 
 
@@ -89,7 +89,9 @@ def _weights_of(row: Row, order: Order, x: tensor) -> tensor:
 
 
 @triton.jit(noinline=True)
-def _tally(row: Row, order: Order, place: Place, weighs: tensor) -> tuple[tensor, tensor, tensor]:
+def _tally(
+    row: Row, order: Order, place: Boundary, weighs: tensor
+) -> tuple[tensor, tensor, tensor]:
     """The count, weight and lowest key of the tokens up to a place."""
     tl.debug_barrier()
     counts, totals = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.float64)
@@ -106,7 +108,7 @@ def _tally(row: Row, order: Order, place: Place, weighs: tensor) -> tuple[tensor
 
 
 @triton.jit(noinline=True)
-def gather(row: Row, order: Order, near: Place, far: Place) -> tensor:
+def gather(row: Row, order: Order, near: Boundary, far: Boundary) -> tensor:
     """List the tokens after `near` and up to `far`, and count them."""
     tl.debug_barrier()
     count, sweep, floor = 0, start_sweep(), floor_of(order, far.key)
@@ -114,15 +116,15 @@ def gather(row: Row, order: Order, near: Place, far: Place) -> tensor:
         x, ids, sweep = next_tile(row, sweep, floor)
         keys = keys_of(order, x)
         chosen = is_up_to(keys, ids, far) & ~is_up_to(keys, ids, near)
-        count = append_chosen(chosen, sweep.blocks, row.list_ids, count, row.list_room)
+        count = append_chosen(chosen, sweep.blocks, row.sorted_ids, count, row.sorted_room)
     tl.debug_barrier()
-    count, done = tl.minimum(count, row.list_room), 0
+    count, done = tl.minimum(count, row.sorted_room), 0
     while done < count:
         slots = done + tl.arange(0, CHUNK)
-        values, tokens = read_addresses(row, tl.load(row.list_ids + slots, slots < count, 0))
+        values, tokens = read_addresses(row, tl.load(row.sorted_ids + slots, slots < count, 0))
         tl.debug_barrier()
-        tl.store(row.list_values + slots, values, slots < count)
-        tl.store(row.list_ids + slots, tokens, slots < count)
+        tl.store(row.sorted_values + slots, values, slots < count)
+        tl.store(row.sorted_ids + slots, tokens, slots < count)
         done += CHUNK
     tl.debug_barrier()
     return count
@@ -144,7 +146,7 @@ def _between(low: tensor, high: tensor, by_bits: tensor) -> tensor:
 
 
 @triton.jit(noinline=True)
-def find_boundary(row: Row, order: Order, goal: Goal) -> Place:
+def find_boundary(row: Row, order: Order, goal: Goal) -> Boundary:
     """The last place of the shortest prefix that meets the goal, or of all the survivors.
 
     The prefix up to `near` falls short and that up to `far` does not. Sweeps move one or the
@@ -165,7 +167,7 @@ def find_boundary(row: Row, order: Order, goal: Goal) -> Place:
             key = _between(far_key, tl.minimum(near_key, high), rounds >= _EVEN_HALVINGS)
             if stalled | (key == far_key) | (key == near_key):
                 key, id = far_key, tl.full((), -1, tl.int32)  # All that is above a possible tie.
-        count, weight, lowest = _tally(row, order, Place(key, id), goal.share >= 0)
+        count, weight, lowest = _tally(row, order, Boundary(key, id), goal.share >= 0)
         stalled = (count == near_count) & (id == LAST_ID)
         is_everything = (far_key == -INF) & (rounds >= _GALLOPS)
         if _is_met(goal, count, weight) | (count == far_count) | is_everything:
@@ -176,20 +178,23 @@ def find_boundary(row: Row, order: Order, goal: Goal) -> Place:
             near_key, near_id, near_count, near_weight = key, id, count, weight
         rounds += 1
     if far_count > near_count:
-        near, far = Place(near_key, near_id), Place(far_key, far_id)
+        near, far = Boundary(near_key, near_id), Boundary(far_key, far_id)
         far_key, far_id = _settle(row, order, goal, near, far, near_count, near_weight)
-    return Place(far_key, far_id)
+    return Boundary(far_key, far_id)
 
 
 @triton.jit
 def _settle(
-    row: Row, order: Order, goal: Goal, near: Place, far: Place, count: tensor, weight: tensor
+    row: Row, order: Order, goal: Goal, near: Boundary, far: Boundary, count: tensor, weight: tensor
 ) -> tuple[tensor, tensor]:
     slots = tl.arange(0, BRACKET)
     live = slots < gather(row, order, near, far)
-    x, ids = tl.load(row.list_values + slots, live, -INF), tl.load(row.list_ids + slots, live, 0)
+    x, ids = (
+        tl.load(row.sorted_values + slots, live, -INF),
+        tl.load(row.sorted_ids + slots, live, 0),
+    )
     keys = keys_of(order, x)
-    up_to = is_up_to(keys[None, :], ids[None, :], Place(keys[:, None], ids[:, None]))
+    up_to = is_up_to(keys[None, :], ids[None, :], Boundary(keys[:, None], ids[:, None]))
     counts = count + tl.sum(up_to.to(tl.int32), 1)
     totals = weight + tl.sum(tl.where(up_to, _weights_of(row, order, x)[None, :], 0.0), 1)
     ends = live & _is_met(goal, counts, totals)

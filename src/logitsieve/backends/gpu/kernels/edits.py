@@ -1,4 +1,4 @@
-"""Steps that change logits. Every token that they can change is in the head."""
+"""Ops that change logits. Every token that they can change is in the list."""
 
 from typing import NamedTuple
 
@@ -6,111 +6,120 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from logitsieve.backends.gpu.kernels.curves import curve
 from logitsieve.backends.gpu.kernels.layout import (
     ALLOW,
     BIAS,
     CHUNK,
+    CURVE,
     DRY,
     FREQUENCY,
     GUIDANCE,
     NEGATIVE_INFINITE,
     NEGATIVE_NAN,
     NO_REPEAT,
+    PER_STAGE,
     PRESENCE,
     REPETITION,
-    Step,
+    SCALE,
+    UNKNOWN_RULE,
+    Instruction,
 )
 from logitsieve.backends.gpu.kernels.measure import Measures, log_probability
 from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, affine, double, gaps, weights
 from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_repeats
 from logitsieve.backends.gpu.kernels.request import read_logits
-from logitsieve.backends.gpu.kernels.row import Row, read_head, replace_peaks, write_head
+from logitsieve.backends.gpu.kernels.row import Row, read_list, replace_peaks, write_list
 from logitsieve.backends.gpu.kernels.tables import (
-    History,
+    TokenHistory,
     find,
     first_seen,
     next_phrases,
     phrase_length,
     phrase_matches,
 )
-from logitsieve.stages import feedback, scale
+from logitsieve.stages import scale
 
-PEAK, SHARPNESS, WIDTH = map(tl.constexpr, (feedback.PEAK, feedback.SHARPNESS, feedback.WIDTH))
 LARGEST_TOP = tl.constexpr(scale.LARGEST_TOP)
 
 
-class Context(NamedTuple):
-    history: History
+class EditInputs(NamedTuple):
+    history: TokenHistory
     negative: tensor
 
 
 @triton.jit(noinline=True)
 def edit(
-    row: Row, step: Step, now: Measures, context: Context, divisor: tensor, number: tensor
+    row: Row, op: Instruction, now: Measures, inputs: EditInputs, divisor: tensor, number: tensor
 ) -> tensor:
     """Apply an edit, and give its fault or 0. `number` is a temperature or a feedback state.
 
     The stored values are logits times `divisor`, so what is added to them is too.
     """
     tl.debug_barrier()
-    history, rule, acts = context.history, step.rule, tl.full((), 1, tl.int1)
+    history, rule, acts = inputs.history, op.rule, tl.full((), 1, tl.int1)
     fault, negative_top, negative_total = 0, double(0.0), double(1.0)
-    if (rule >= REPETITION) & (rule <= PRESENCE):
-        mark_counts(row, step, history)
+    is_penalty = (rule == REPETITION) | (rule == FREQUENCY) | (rule == PRESENCE)
+    if is_penalty:
+        mark_counts(row, op, history)
     elif (rule == DRY) | (rule == NO_REPEAT):
-        acts = history.length - first_seen(history, step) > step.shortest
-        mark_repeats(row, step, history)
+        acts = history.length - first_seen(history, op) > op.shortest
+        mark_repeats(row, op, history)
     elif rule == BIAS:
-        counted = history.length - tl.where(step.a > 0, 0, history.prompt_length)
-        acts = (step.k < 0) | (counted < step.k)
+        counted = history.length - tl.where(op.a > 0, 0, history.prompt_length)
+        acts = (op.k < 0) | (counted < op.k)
     elif rule == ALLOW:
         tl.debug_barrier()
         replace_peaks(row, INF, -INF)
     elif rule == GUIDANCE:
-        fault, negative_top, negative_total = _measure_negative(row, context.negative)
+        fault, negative_top, negative_total = _measure_negative(row, inputs.negative)
         acts = fault == 0
+    elif (op.kind != SCALE) & (op.kind != CURVE):
+        fault, acts = op.stage * PER_STAGE + UNKNOWN_RULE, ~acts
 
-    done = tl.where(acts, 0, row.head_size)
-    while done < row.head_size:
+    done = tl.where(acts, 0, row.list_size)
+    while done < row.list_size:
         slots = done + tl.arange(0, CHUNK)
-        x, ids = read_head(row, slots)
+        x, ids = read_list(row, slots)
         live = x > -INF
         plus = tl.zeros((CHUNK,), tl.float64)
         times, over, repeats = plus + 1, plus + 1, plus + 1
-        entries, is_named = find(step.table, step.entries, ids)
-        if rule < REPETITION:
+        entries, is_named = find(op.table, op.entries, ids)
+        if op.kind == SCALE:
             over *= tl.maximum(number, tl.minimum(tl.abs(now.top) / LARGEST_TOP, 1.0))
-        elif rule <= PRESENCE:
+        elif is_penalty:
             counts = tl.load(row.marks + slots, live & ~is_named, 0)
             if rule == REPETITION:
-                times = tl.where((counts > 0) & (x <= 0), step.a, times)
-                over = tl.where((counts > 0) & (x > 0), step.a, over)
+                times = tl.where((counts > 0) & (x <= 0), op.a, times)
+                over = tl.where((counts > 0) & (x > 0), op.a, over)
             else:
-                plus -= step.a
+                plus -= op.a
                 repeats = tl.where(rule == FREQUENCY, counts, tl.minimum(counts, 1)).to(tl.float64)
-        elif rule <= NO_REPEAT:
-            excess = tl.load(row.marks + slots, live, -1) - step.shortest
-            others, _ = phrase_length(step, entries, is_named)
+        elif (rule == DRY) | (rule == NO_REPEAT):
+            excess = tl.load(row.marks + slots, live, -1) - op.shortest
+            others, _ = phrase_length(op, entries, is_named)
             is_repeat = (excess >= 0) & ~(is_named & (others == 0))
-            plus = tl.where(is_repeat, tl.where(rule == DRY, -step.a, -INF), 0.0)
-            repeats = _power(step.b, tl.where(is_repeat, excess, 0))
+            plus = tl.where(is_repeat, tl.where(rule == DRY, -op.a, -INF), 0.0)
+            repeats = _power(op.b, tl.where(is_repeat, excess, 0))
         elif rule == BIAS:
-            plus = _total_bias(step, history, entries, live & is_named, ids)
+            plus = _total_bias(op, history, entries, live & is_named, ids)
         elif rule == ALLOW:
             x = tl.where(is_named, x, -INF)
         elif rule == GUIDANCE:
-            negative = read_logits(context.negative, ids, live).to(tl.float64)
+            negative = read_logits(inputs.negative, ids, live).to(tl.float64)
             against = gaps(negative, negative_top, 1.0) - tl.log(negative_total)
             plus = tl.where(negative > -INF, against, 0.0)
-            times = tl.where(negative > -INF, step.a, times)
+            times = tl.where(negative > -INF, op.a, times)
             x = log_probability(now, x) - plus
         else:
-            p = weights(gaps(x, now.top, now.scale), row.source.logits) / now.total
-            u = tl.abs(p - tl.maximum(0.0, tl.minimum(2 * step.a - number, 1.0))) / WIDTH
-            x = tl.where(live, -(u * SHARPNESS * u / (1 + u)) + PEAK, -INF)
+            gap = gaps(x, now.top, now.scale)
+            p = weights(gap, row.source.logits) / now.total
+            curved, is_known = curve(op, gap, now.top * now.scale, p, number)
+            x = tl.where(live, tl.maximum(curved, double(-LARGEST)), -INF)
+            fault = tl.where(is_known, 0, op.stage * PER_STAGE + UNKNOWN_RULE)
         is_changed = (times != 1) | (over != 1) | (plus * repeats != 0)
         edited = affine(x, times, over, plus * divisor, repeats)
-        write_head(row, slots, tl.where(is_changed, edited, x))
+        write_list(row, slots, tl.where(is_changed, edited, x))
         done += CHUNK
     return fault
 
@@ -126,13 +135,15 @@ def _power(base: tensor, exponents: tensor) -> tensor:
 
 
 @triton.jit
-def _total_bias(step: Step, history: History, entries: tensor, live: tensor, ids: tensor) -> tensor:
+def _total_bias(
+    op: Instruction, history: TokenHistory, entries: tensor, live: tensor, ids: tensor
+) -> tensor:
     total = tl.zeros(ids.shape, tl.float64)
     while tl.max(live.to(tl.int32)) > 0:
-        matches, _ = phrase_matches(step, entries, live, history, ids * 0 + history.length, -1)
-        amounts = tl.load(step.table + step.entries + entries, matches, 0.0)
+        matches, _ = phrase_matches(op, entries, live, history, ids * 0 + history.length, -1)
+        amounts = tl.load(op.table + op.entries + entries, matches, 0.0)
         total = tl.minimum(total + amounts, double(LARGEST))
-        entries, live = next_phrases(step, entries, live, ids)
+        entries, live = next_phrases(op, entries, live, ids)
     return total
 
 

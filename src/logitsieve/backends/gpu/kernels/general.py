@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from logitsieve.backends.gpu.kernels.edits import Context, has_nan
-from logitsieve.backends.gpu.kernels.head import fill, list_head
-from logitsieve.backends.gpu.kernels.interpreter import Run, advance, race, run_steps
+from logitsieve.backends.gpu.kernels.edits import EditInputs, has_nan
+from logitsieve.backends.gpu.kernels.interpreter import Run, advance, execute, race
 from logitsieve.backends.gpu.kernels.layout import (
     ACCEPT,
     ALL_MASKED,
@@ -24,14 +23,15 @@ from logitsieve.backends.gpu.kernels.layout import (
     Results,
     Scratch,
     read_header,
-    read_step,
+    read_instruction,
 )
+from logitsieve.backends.gpu.kernels.listing import fill, list_editable
 from logitsieve.backends.gpu.kernels.measure import Measures, log_probability, measure
 from logitsieve.backends.gpu.kernels.noise import Stream, coin
 from logitsieve.backends.gpu.kernels.numbers import INF, double, gaps, truth
-from logitsieve.backends.gpu.kernels.ranking import list_best
+from logitsieve.backends.gpu.kernels.ranking import sort_best
 from logitsieve.backends.gpu.kernels.request import (
-    Source,
+    MaskedLogits,
     find_slot,
     program_of,
     read_logits,
@@ -39,13 +39,13 @@ from logitsieve.backends.gpu.kernels.request import (
 )
 from logitsieve.backends.gpu.kernels.row import Row, next_tile, start_sweep, value_of
 from logitsieve.backends.gpu.kernels.summary import raw_top_of, total_of
-from logitsieve.backends.gpu.kernels.tables import History
+from logitsieve.backends.gpu.kernels.tables import TokenHistory
 
 _LOWEST_FLOAT32 = tl.constexpr(-(2.0**128) + 2.0**104)
 _TOSS, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
 
 _NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds history_room
-    state_room integers_stride head_room list_room mode top_count after_quick""".split()
+    state_room integers_stride list_room sorted_room mode top_count after_quick""".split()
 
 
 # Nothing is specialised, so that this, the slowest to compile, compiles once for each dtype.
@@ -67,8 +67,8 @@ def run_programs(
     state_room: tensor,
     scratch: Scratch,
     integers_stride: tensor,
-    head_room: tensor,
     list_room: tensor,
+    sorted_room: tensor,
     results: Results,
     mode: tensor,
     top_count: tensor,
@@ -84,11 +84,11 @@ def run_programs(
     header = read_header(program, logits)
     prompt_length = tl.load(requests.prompt_lengths + slot).to(tl.int32)
     length = prompt_length + tl.load(requests.generated_lengths + slot).to(tl.int32)
-    history = History(requests.history + slot * history_room, prompt_length, length)
+    history = TokenHistory(requests.history + slot * history_room, prompt_length, length)
     valid &= found & (earlier < vocabulary) & ((earlier >= 0) | (mode != ACCEPT))
     valid &= ~header.reads_history | (length <= history_room)
     valid &= ~header.is_guided | (negative_stride >= 0)
-    given = Source(
+    given = MaskedLogits(
         logits + index * stride, vocabulary, mask + index * mask_stride, truth(mask_stride >= 0)
     )
 
@@ -99,23 +99,23 @@ def run_programs(
     if fault == 0:
         blocks = tl.cdiv(vocabulary, BLOCK)
         bits = scratch.integers + index * integers_stride
-        head_ids = bits + blocks * (BLOCK // 32)
-        head_values = scratch.floats + index * (head_room + list_room)
+        list_ids = bits + blocks * (BLOCK // 32)
+        list_values = scratch.floats + index * (list_room + sorted_room)
         row = Row(
-            Source(given.logits, vocabulary, bits, tl.full((), 1, tl.int1)),
+            MaskedLogits(given.logits, vocabulary, bits, tl.full((), 1, tl.int1)),
             scratch.peaks + index * blocks,
             blocks,
-            head_ids,
-            head_values,
-            list_head(header, history, vocabulary, bits, head_ids),
-            head_ids + head_room,  # The marks and the list are never in use together.
-            head_ids + head_room,
-            head_values + head_room,
-            list_room,
+            list_ids,
+            list_values,
+            list_editable(header, history, vocabulary, bits, list_ids),
+            list_ids + list_room,  # The marks and the sorted ids are never in use together.
+            list_ids + list_room,
+            list_values + list_room,
+            sorted_room,
         )
         run = Run(
             program,
-            header.steps,
+            header.ops,
             header.whole,
             _toss(program, header, stream),
             requests.state + slot * state_room,
@@ -125,9 +125,9 @@ def run_programs(
         width = tl.where(mode == ROWS, vocabulary, 2 + top_count)
         logprobs_at = results.logprobs + index * width
         top_tokens_at = results.top_tokens + index * top_count
-        context = Context(history, negative + index * negative_stride)
+        inputs = EditInputs(history, negative + index * negative_stride)
         fault, token = _serve(
-            row, given, header, run, context, stream, mode, logprobs_at, top_tokens_at, top_count
+            row, given, header, run, inputs, stream, mode, logprobs_at, top_tokens_at, top_count
         )
         if (fault == 0) & (mode == DRAW):
             logit = read_logits(given.logits, token, True).to(tl.float64)
@@ -159,10 +159,10 @@ def _log_chance(program: tensor, header: Header, coins: tensor) -> tensor:
 @triton.jit
 def _serve(
     row: Row,
-    given: Source,
+    given: MaskedLogits,
     header: Header,
     tossed: Run,
-    context: Context,
+    inputs: EditInputs,
     stream: Stream,
     mode: tensor,
     logprobs_at: tensor,
@@ -188,14 +188,14 @@ def _serve(
         if tl.where(watches, (header.watched > 0) & (logprob > -INF), log_chance > -INF):
             fill(row, given, header.whole, is_used)
             is_used = tl.full((), 1, tl.int1)
-            steps, watched = (
-                tl.where(watches, header.watched, header.steps),
+            ops, watched = (
+                tl.where(watches, header.watched, header.ops),
                 tl.where(watches, token, -1),
             )
             run = Run(
-                tossed.program, steps, header.whole, coins, tossed.state, tossed.next_state, watched
+                tossed.program, ops, header.whole, coins, tossed.state, tossed.next_state, watched
             )
-            failure, top, scale, count = run_steps(row, run, context)
+            failure, top, scale, count = execute(row, run, inputs)
             fault = tl.where((turn == _TOSS) | (mode == ROWS), failure, 0)
             if (failure == 0) & ~watches:
                 if (turn == _TOSS) & (mode != ACCEPT):
@@ -212,7 +212,7 @@ def _serve(
                     else:
                         mixed = _add_logs(mixed, found + log_chance)
                     if learns & (found > -INF):
-                        last = read_step(run.program, steps - 1)
+                        last = read_instruction(run.program, ops - 1)
                         state = tl.load(run.state + last.slot)
                         tl.store(run.next_state + last.slot, advance(last, state, found))
                     if (turn == _TOSS) & (top_count > 0):
@@ -256,12 +256,12 @@ def _add_row(row: Row, now: Measures, log_chance: tensor, logprobs_at: tensor) -
 def _write_top(
     row: Row, now: Measures, logprobs_at: tensor, tokens_at: tensor, count: tensor
 ) -> None:
-    listed, done = list_best(row, now, count), 0
+    listed, done = sort_best(row, now, count), 0
     while done < count:
         slots = done + tl.arange(0, CHUNK)
-        x = tl.load(row.list_values + slots, slots < listed, -INF)
+        x = tl.load(row.sorted_values + slots, slots < listed, -INF)
         _store_logprobs(logprobs_at + slots, log_probability(now, x), slots < count)
         tl.store(
-            tokens_at + slots, tl.load(row.list_ids + slots, slots < listed, -1), slots < count
+            tokens_at + slots, tl.load(row.sorted_ids + slots, slots < listed, -1), slots < count
         )
         done += CHUNK

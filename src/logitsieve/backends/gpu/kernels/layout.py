@@ -1,8 +1,9 @@
 """What the host and the kernels agree on: a program's form, and a launch's tensors.
 
-A program is float64 words: a `Header`, its `Step`s, and then their tables.
+A program is float64 words: a `Header`, its `Instruction`s, and then their tables.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import triton
@@ -11,7 +12,13 @@ from triton.language import tensor
 
 from logitsieve import stream
 from logitsieve.backends.gpu.kernels.numbers import truth
-from logitsieve.backends.outcome import FAULTS, Fault
+from logitsieve.core.faults import FAULTS, Fault
+from logitsieve.stages.op import Kind, Rule
+
+
+def _constants(numbers: type[IntEnum], names: str) -> list[Any]:
+    return [tl.constexpr(int(numbers[name])) for name in names.split()]
+
 
 BLOCK = tl.constexpr(stream.BLOCK)
 TILE = tl.constexpr(32)
@@ -27,17 +34,19 @@ PICK, DRAW, ROWS, ACCEPT = map(tl.constexpr, range(4))
 FLAGGED, UNDECIDED = tl.constexpr(-1), tl.constexpr(-2)
 
 PER_STAGE = tl.constexpr(FAULTS)
-NAN, INFINITE, ALL_MASKED, MASK_LEFT_NONE, STAGE_LEFT_NONE, NEGATIVE_NAN, NEGATIVE_INFINITE = (
-    tl.constexpr(int(fault)) for fault in Fault if fault <= Fault.NEGATIVE_INFINITE
-)
-BAD_ARGUMENT = tl.constexpr(int(Fault.BAD_ARGUMENT))
+NAN, INFINITE, ALL_MASKED = _constants(Fault, "NAN INFINITE ALL_MASKED")
+MASK_LEFT_NONE, STAGE_LEFT_NONE = _constants(Fault, "MASK_LEFT_NONE STAGE_LEFT_NONE")
+NEGATIVE_NAN, NEGATIVE_INFINITE = _constants(Fault, "NEGATIVE_NAN NEGATIVE_INFINITE")
+BAD_ARGUMENT, UNKNOWN_RULE = _constants(Fault, "BAD_ARGUMENT UNKNOWN_RULE")
 
-# The rules, named as the stages name them. Each line is a range that the interpreter tests for.
-TOP_K, TOP_P, TYPICAL, XTC, TAIL_FREE, TOP_H, MIROSTAT_1 = map(tl.constexpr, range(7))
-MIROSTAT_2, MIN_P, TOP_A, EPSILON, ETA, P_LESS, TOP_N_SIGMA = map(tl.constexpr, range(7, 14))
-TEMPERATURE, DYNAMIC = map(tl.constexpr, range(14, 16))
-REPETITION, FREQUENCY, PRESENCE, DRY, NO_REPEAT, BIAS, ALLOW = map(tl.constexpr, range(16, 23))
-GUIDANCE, ADAPTIVE_P = map(tl.constexpr, range(23, 25))
+# Triton takes no enums. The kernels have the rules that are named here or in `curves.py`.
+SCALE, EDIT, REWRITE, CURVE = _constants(Kind, "SCALE EDIT REWRITE CURVE")
+TOP_K, TOP_P, TYPICAL, XTC = _constants(Rule, "TOP_K TOP_P TYPICAL XTC")
+TAIL_FREE, TOP_H, MIROSTAT_1, MIROSTAT_2 = _constants(Rule, "TAIL_FREE TOP_H MIROSTAT_1 MIROSTAT_2")
+MIN_P, TOP_A, EPSILON, ETA, P_LESS = _constants(Rule, "MIN_P TOP_A EPSILON ETA P_LESS")
+TOP_N_SIGMA, TEMPERATURE, DYNAMIC = _constants(Rule, "TOP_N_SIGMA TEMPERATURE DYNAMIC")
+REPETITION, FREQUENCY, PRESENCE, DRY = _constants(Rule, "REPETITION FREQUENCY PRESENCE DRY")
+NO_REPEAT, BIAS, ALLOW, GUIDANCE = _constants(Rule, "NO_REPEAT BIAS ALLOW GUIDANCE")
 LEARN = tl.constexpr(-1)
 """Follows a Mirostat, which learns from the row that it left."""
 
@@ -45,7 +54,7 @@ BY_RANK, BY_DISTANCE, BY_SAME_DISTANCE = map(tl.constexpr, range(3))
 """The order of a cut. `Typical` with `top_k` is two cuts, and the second does not rank again."""
 
 
-class Shortcut(NamedTuple):
+class QuickChain(NamedTuple):
     """A chain of temperatures, min-p, a top-k and then a top-p, as the quick kernel takes it."""
 
     applies: Any = False
@@ -63,25 +72,25 @@ class Shortcut(NamedTuple):
 
 
 class Header(NamedTuple):
-    steps: Any
+    ops: Any
     whole: Any
-    """Whether every token goes in the head."""
+    """Whether every token goes in the list."""
     span: Any
-    """How many of the latest tokens go in the head."""
+    """How many of the latest tokens go in the list."""
     sees_prompt: Any
     reads_history: Any
     named: Any
-    """Where the ids are that go in the head whatever the history."""
+    """Where the ids are that go in the list whatever the history."""
     named_count: Any
     watched: Any
-    """How many steps to run again once the token is known, so that feedback can learn from it."""
+    """How many ops to run again once the token is known, so that feedback can learn from it."""
     learns_last: Any
     is_guided: Any
     coins: Any
     """How many chances follow the header; 0 unless the chain is a mixture."""
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """An `Op`, with its place in the chain and its table."""
 
     rule: Any
@@ -105,12 +114,13 @@ class Step(NamedTuple):
     table: Any
     """Where `entries` sorted ids are. A table of phrases has more after them: see tables.py."""
     entries: Any
+    kind: Any
 
 
-HEADER_AT = tl.constexpr(len(Shortcut._fields))
+HEADER_AT = tl.constexpr(len(QuickChain._fields))
 CHANCES_AT = tl.constexpr(HEADER_AT.value + len(Header._fields))
-STEPS_AT = tl.constexpr(CHANCES_AT.value + 4)
-STEP_WORDS = tl.constexpr(len(Step._fields))
+INSTRUCTIONS_AT = tl.constexpr(CHANCES_AT.value + 4)
+INSTRUCTION_WORDS = tl.constexpr(len(Instruction._fields))
 
 
 @triton.jit
@@ -124,8 +134,8 @@ def flag(word: tensor) -> tensor:
 
 
 @triton.jit
-def read_shortcut(at: tensor) -> Shortcut:
-    return Shortcut(
+def read_quick_chain(at: tensor) -> QuickChain:
+    return QuickChain(
         flag(at),
         integer(at + 1),
         flag(at + 2),
@@ -141,7 +151,7 @@ def read_shortcut(at: tensor) -> Shortcut:
 
 @triton.jit
 def read_header(program: tensor, logits: tensor) -> Header:
-    """Peaks are float32, so float64 logits have no tail."""
+    """Peaks are float32, so no float64 logit can be left in place."""
     at = program + HEADER_AT
     return Header(
         integer(at),
@@ -159,9 +169,9 @@ def read_header(program: tensor, logits: tensor) -> Header:
 
 
 @triton.jit
-def read_step(program: tensor, index: tensor) -> Step:
-    at = program + STEPS_AT + index * STEP_WORDS
-    return Step(
+def read_instruction(program: tensor, index: tensor) -> Instruction:
+    at = program + INSTRUCTIONS_AT + index * INSTRUCTION_WORDS
+    return Instruction(
         integer(at),
         tl.load(at + 1),
         tl.load(at + 2),
@@ -181,6 +191,7 @@ def read_step(program: tensor, index: tensor) -> Step:
         integer(at + 16),
         program + integer(at + 17),
         integer(at + 18),
+        integer(at + 19),
     )
 
 

@@ -12,7 +12,7 @@ from logitsieve.backends.gpu.kernels.row import Row, next_tile, start_sweep
 
 
 class Measures(NamedTuple):
-    """A weight is `exp(gap)`. The sums are defined only for a step that `measures`."""
+    """A weight is `exp(gap)`. The sums are defined only for an op that `measures`."""
 
     top: tensor
     scale: tensor

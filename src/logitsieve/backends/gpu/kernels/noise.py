@@ -40,14 +40,14 @@ def _exponential(word: tensor) -> tensor:
 
 
 @triton.jit
-def best_luck(stream: Stream, blocks: tensor) -> tensor:
-    """No token of a block has more `luck` than this. The margin covers rounding."""
+def gumbel_bound(stream: Stream, blocks: tensor) -> tensor:
+    """No token of a block has a larger `gumbel` than this. The margin covers rounding."""
     word, _ = _words(stream, blocks, BLOCK_NOISE)
     return 1e-4 - tl.log(_exponential(word) / BLOCK)
 
 
 @triton.jit
-def luck(stream: Stream, blocks: tensor, ids: tensor) -> tensor:
+def gumbel(stream: Stream, blocks: tensor, ids: tensor) -> tensor:
     """-log(noise). The token with the largest sum of this and its logit is drawn."""
     word, leader = _words(stream, blocks, BLOCK_NOISE)
     own, _ = _words(stream, ids, TOKEN_NOISE)

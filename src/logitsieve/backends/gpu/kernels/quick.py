@@ -12,16 +12,16 @@ from logitsieve.backends.gpu.kernels.layout import (
     BLOCK,
     LAST_ID,
     UNDECIDED,
+    QuickChain,
     Requests,
     Scratch,
-    Shortcut,
-    read_shortcut,
+    read_quick_chain,
 )
-from logitsieve.backends.gpu.kernels.noise import Stream, best_luck, luck
+from logitsieve.backends.gpu.kernels.noise import Stream, gumbel, gumbel_bound
 from logitsieve.backends.gpu.kernels.numbers import INF
 from logitsieve.backends.gpu.kernels.race import RUNNERS, dealt, race_blocks, take_best
 from logitsieve.backends.gpu.kernels.request import (
-    Source,
+    MaskedLogits,
     find_slot,
     program_of,
     read_blocks,
@@ -62,9 +62,9 @@ def pick_quickly(
     index = tl.program_id(0).to(tl.int64)
     slot, found = find_slot(requests, index, slot_count)
     stream, valid = stream_of(requests, slot, signed_seeds)
-    chain = read_shortcut(program_of(requests, slot))
+    chain = read_quick_chain(program_of(requests, slot))
     start = row_start(logits, index, stride, aligned)
-    source = Source(start, vocabulary, mask + index * mask_stride, has_mask)
+    source = MaskedLogits(start, vocabulary, mask + index * mask_stride, has_mask)
     peaks_at = scratch.peaks + index * tl.cdiv(vocabulary, BLOCK)
     blocks = dealt(RUNNERS, width)
     peaks = _peaks(peaks_at, blocks, vocabulary)
@@ -98,7 +98,7 @@ def _peaks(peaks_at: tensor, blocks: tensor, vocabulary: tensor) -> tensor:
 
 
 @triton.jit
-def _is_inside(chain: Shortcut, ahead: tensor, total: tensor) -> tensor:
+def _is_inside(chain: QuickChain, ahead: tensor, total: tensor) -> tensor:
     """Whether top-p keeps a token that has this weight ranked before it."""
     share = ahead / total
     return (ahead == 0) | (share < chain.p) | (chain.strict & (share == chain.p))
@@ -106,9 +106,9 @@ def _is_inside(chain: Shortcut, ahead: tensor, total: tensor) -> tensor:
 
 @triton.jit
 def _race_row(
-    source: Source,
+    source: MaskedLogits,
     stream: Stream,
-    chain: Shortcut,
+    chain: QuickChain,
     peaks_at: tensor,
     blocks: tensor,
     peaks: tensor,
@@ -117,7 +117,7 @@ def _race_row(
     width: tl.constexpr,
 ) -> tensor:
     """Race without the top-p. If the winner is outside it, so is all that ranks after it."""
-    bounds = (peaks - top) * chain.scale + best_luck(stream, blocks)
+    bounds = (peaks - top) * chain.scale + gumbel_bound(stream, blocks)
     bounds = tl.where(top - peaks <= chain.reach, bounds, -INF)
     floor, floor_id, token = -INF, 0, -1
     while token < 0:
@@ -137,9 +137,9 @@ def _race_row(
 
 @triton.jit
 def _weigh(
-    source: Source,
+    source: MaskedLogits,
     peaks_at: tensor,
-    chain: Shortcut,
+    chain: QuickChain,
     top: tensor,
     floor: tensor,
     floor_id: tensor,
@@ -188,8 +188,8 @@ def _with_ties(key: tensor, keeps_ties: tensor) -> tensor:
 
 @triton.jit
 def _list_contenders(
-    source: Source,
-    chain: Shortcut,
+    source: MaskedLogits,
+    chain: QuickChain,
     blocks: tensor,
     peaks: tensor,
     room: tensor,
@@ -224,9 +224,9 @@ def _list_contenders(
 
 @triton.jit
 def _race_list(
-    source: Source,
+    source: MaskedLogits,
     stream: Stream,
-    chain: Shortcut,
+    chain: QuickChain,
     top: tensor,
     room: tensor,
     count: tensor,
@@ -239,7 +239,7 @@ def _race_list(
     kept = keys >= _with_ties(_kth_largest(keys, chain.k), chain.k_keeps_ties)
     weight = tl.where(kept & (top - x <= chain.p_reach), tl.exp((x - top) * chain.p_scale), 0.0)
     total = tl.sum(weight).to(tl.float64)
-    scores = (x - top) * chain.scale + luck(stream, ids // BLOCK, ids)
+    scores = (x - top) * chain.scale + gumbel(stream, ids // BLOCK, ids)
     scores = tl.where(kept & (top - x <= chain.reach), scores, -INF)
     token = -1
     while token < 0:

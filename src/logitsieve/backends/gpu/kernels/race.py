@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language import tensor
 
 from logitsieve.backends.gpu.kernels.layout import BLOCK, LAST_ID
-from logitsieve.backends.gpu.kernels.noise import Stream, luck
+from logitsieve.backends.gpu.kernels.noise import Stream, gumbel
 from logitsieve.backends.gpu.kernels.numbers import INF
-from logitsieve.backends.gpu.kernels.request import Source, read_blocks
+from logitsieve.backends.gpu.kernels.request import MaskedLogits, read_blocks
 
 RUNNERS = tl.constexpr(16)
 """How many blocks are opened in a round."""
@@ -38,7 +38,7 @@ def better(scores: tensor, ids: tensor, best: tensor, token: tensor) -> tuple[te
 
 @triton.jit
 def race_blocks(
-    source: Source,
+    source: MaskedLogits,
     stream: Stream,
     blocks: tensor,
     bounds: tensor,
@@ -58,7 +58,7 @@ def race_blocks(
     bound, block, bounds = take_best(bounds, blocks)
     while tl.max(bound) > best:
         x, ids = read_blocks(source, block, bound > best)
-        scores = ((x - top) * scale).to(tl.float32) + luck(stream, block[:, None], ids)
+        scores = ((x - top) * scale).to(tl.float32) + gumbel(stream, block[:, None], ids)
         runs = (top - x <= reach) & ((x > floor) | ((x == floor) & (ids < floor_id)))
         best, token = better(tl.where(runs, scores, -INF), ids, best, token)
         bound, block, bounds = take_best(bounds, blocks)

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from logitsieve.backends.gpu.kernels.boundary import (
-    Place,
+    Boundary,
     before_all,
     by_count,
     by_rank,
@@ -13,7 +13,7 @@ from logitsieve.backends.gpu.kernels.boundary import (
     gather,
     is_up_to,
 )
-from logitsieve.backends.gpu.kernels.layout import CHUNK, TAIL_FREE, TOP_H, Step
+from logitsieve.backends.gpu.kernels.layout import CHUNK, TAIL_FREE, TOP_H, Instruction
 from logitsieve.backends.gpu.kernels.measure import Measures
 from logitsieve.backends.gpu.kernels.numbers import INF, LN2, double, gaps
 from logitsieve.backends.gpu.kernels.row import Row
@@ -25,7 +25,7 @@ _FIRST_LOOK = tl.constexpr(128)
 
 
 @triton.jit(noinline=True)
-def list_best(row: Row, now: Measures, count: tensor) -> tensor:
+def sort_best(row: Row, now: Measures, count: tensor) -> tensor:
     """List the best `count` tokens in rank order, and say how many there are."""
     tl.debug_barrier()
     last = find_boundary(row, by_rank(now), by_count(count))
@@ -50,30 +50,33 @@ def _exchange(row: Row, count: tensor, stride: tensor, partner: tensor) -> None:
         first = pairs + (pairs & -stride)
         second = first ^ partner
         live = second < count
-        x, ids = tl.load(row.list_values + first, live, 0), tl.load(row.list_ids + first, live, 0)
-        rival = tl.load(row.list_values + second, live, 0)
-        rival_ids = tl.load(row.list_ids + second, live, 0)
-        swaps = live & is_up_to(rival, rival_ids, Place(x, ids))
+        x, ids = (
+            tl.load(row.sorted_values + first, live, 0),
+            tl.load(row.sorted_ids + first, live, 0),
+        )
+        rival = tl.load(row.sorted_values + second, live, 0)
+        rival_ids = tl.load(row.sorted_ids + second, live, 0)
+        swaps = live & is_up_to(rival, rival_ids, Boundary(x, ids))
         tl.debug_barrier()
-        tl.store(row.list_values + first, rival, swaps)
-        tl.store(row.list_ids + first, rival_ids, swaps)
-        tl.store(row.list_values + second, x, swaps)
-        tl.store(row.list_ids + second, ids, swaps)
+        tl.store(row.sorted_values + first, rival, swaps)
+        tl.store(row.sorted_ids + first, rival_ids, swaps)
+        tl.store(row.sorted_values + second, x, swaps)
+        tl.store(row.sorted_ids + second, ids, swaps)
         done += CHUNK
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def count_by_shape(row: Row, step: Step, now: Measures, state: tensor) -> tensor:
+def count_by_shape(row: Row, op: Instruction, now: Measures, state: tensor) -> tensor:
     """How many tokens TailFree, TopH or Mirostat 1 keeps."""
     tl.debug_barrier()
-    kept, depth = -1, tl.where(step.rule == TAIL_FREE, _FIRST_LOOK, step.k)
+    kept, depth = -1, tl.where(op.rule == TAIL_FREE, _FIRST_LOOK, op.k)
     while kept < 0:
-        listed = list_best(row, now, depth)
-        if step.rule == TAIL_FREE:
-            kept = _tail_free(row, step, now, listed)
-        elif step.rule == TOP_H:
-            kept = _top_h(row, step, now, listed)
+        listed = sort_best(row, now, depth)
+        if op.rule == TAIL_FREE:
+            kept = _tail_free(row, op, now, listed)
+        elif op.rule == TOP_H:
+            kept = _top_h(row, op, now, listed)
         else:
             kept = _zipf_count(row, now, listed, state)
         depth = tl.minimum(depth, now.count) * 8
@@ -82,7 +85,7 @@ def count_by_shape(row: Row, step: Step, now: Measures, state: tensor) -> tensor
 
 @triton.jit
 def _listed_gaps(row: Row, now: Measures, slots: tensor, listed: tensor) -> tensor:
-    return gaps(tl.load(row.list_values + slots, slots < listed, -INF), now.top, now.scale)
+    return gaps(tl.load(row.sorted_values + slots, slots < listed, -INF), now.top, now.scale)
 
 
 @triton.jit
@@ -94,7 +97,7 @@ def _bends(row: Row, now: Measures, slots: tensor, listed: tensor) -> tensor:
 
 
 @triton.jit
-def _tail_free(row: Row, step: Step, now: Measures, listed: tensor) -> tensor:
+def _tail_free(row: Row, op: Instruction, now: Measures, listed: tensor) -> tensor:
     """-1 if the unlisted tokens could change the answer."""
     total, done = double(0.0), 0
     while done < listed:
@@ -111,17 +114,17 @@ def _tail_free(row: Row, step: Step, now: Measures, listed: tensor) -> tensor:
         slots = done + tl.arange(0, CHUNK)
         bends = tl.where(is_flat, 1.0, _bends(row, now, slots, listed))
         running, live = so_far + tl.cumsum(bends, 0), slots + 2 < listed
-        fewest += tl.sum((live & (running / total <= step.a)).to(tl.int32))
-        most += tl.sum((live & (running / (total + unseen) <= step.a)).to(tl.int32))
+        fewest += tl.sum((live & (running / total <= op.a)).to(tl.int32))
+        most += tl.sum((live & (running / (total + unseen) <= op.a)).to(tl.int32))
         so_far += tl.sum(bends)
         done += CHUNK
-    kept = tl.maximum(fewest, step.min_keep)
+    kept = tl.maximum(fewest, op.min_keep)
     is_known = is_whole | (~is_flat & (fewest == most) & (most < listed - 2))
     return tl.where(is_known, tl.where(kept < now.count - 2, kept, now.count), -1)
 
 
 @triton.jit
-def _top_h(row: Row, step: Step, now: Measures, listed: tensor) -> tensor:
+def _top_h(row: Row, op: Instruction, now: Measures, listed: tensor) -> tensor:
     total, moment, done = double(0.0), double(0.0), 0
     while done < listed:
         gap = _listed_gaps(row, now, done + tl.arange(0, CHUNK), listed)
@@ -136,7 +139,7 @@ def _top_h(row: Row, step: Step, now: Measures, listed: tensor) -> tensor:
         gap = _listed_gaps(row, now, slots, listed)
         terms = tl.exp(gap) / total * (tl.log(total) - gap)
         shares = tl.where(entropy > 0, (so_far + tl.cumsum(terms, 0)) / entropy, 1.0)
-        kept += tl.sum(((slots < listed) & (tl.minimum(shares, 1.0) <= step.a)).to(tl.int32))
+        kept += tl.sum(((slots < listed) & (tl.minimum(shares, 1.0) <= op.a)).to(tl.int32))
         so_far += tl.sum(terms)
         done += CHUNK
     return kept
@@ -146,8 +149,8 @@ def _top_h(row: Row, step: Step, now: Measures, listed: tensor) -> tensor:
 def _zipf_count(row: Row, now: Measures, listed: tensor, mu: tensor) -> tensor:
     slots = tl.arange(0, _FIRST_LOOK)
     live = slots + 1 < listed
-    drops = tl.load(row.list_values + slots, live, 0) - tl.load(
-        row.list_values + slots + 1, live, 0
+    drops = tl.load(row.sorted_values + slots, live, 0) - tl.load(
+        row.sorted_values + slots + 1, live, 0
     )
     drops = tl.minimum(drops * now.scale, double(STEEPEST_DROP))
     ranks = (slots + 1).to(tl.float64)

@@ -1,13 +1,13 @@
-"""What the history says of each token in the head. The answers go in `row.marks`."""
+"""What the history says of each token in the list. The answers go in `row.marks`."""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from logitsieve.backends.gpu.kernels.layout import CHUNK, Step
+from logitsieve.backends.gpu.kernels.layout import CHUNK, Instruction
 from logitsieve.backends.gpu.kernels.row import Row
 from logitsieve.backends.gpu.kernels.tables import (
-    History,
+    TokenHistory,
     find,
     first_seen,
     next_phrases,
@@ -20,38 +20,38 @@ _POSITIONS, _STRETCH = tl.constexpr(256), tl.constexpr(16)
 @triton.jit
 def clear_marks(row: Row, value: tl.constexpr) -> None:
     done = 0
-    while done < row.head_size:
+    while done < row.list_size:
         slots = done + tl.arange(0, CHUNK)
-        tl.store(row.marks + slots, value, slots < row.head_size)
+        tl.store(row.marks + slots, value, slots < row.list_size)
         done += CHUNK
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def mark_counts(row: Row, step: Step, history: History) -> None:
+def mark_counts(row: Row, op: Instruction, history: TokenHistory) -> None:
     """How often each token was seen."""
     tl.debug_barrier()
     clear_marks(row, 0)
-    done = first_seen(history, step)
+    done = first_seen(history, op)
     while done < history.length:
         positions = done + tl.arange(0, CHUNK)
         ids = tl.load(history.tokens + positions, positions < history.length, -2)
-        slots, found = find(row.head_ids, row.head_size, ids)
+        slots, found = find(row.list_ids, row.list_size, ids)
         tl.atomic_add(row.marks + slots, 1, found, sem="relaxed")
         done += CHUNK
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def mark_repeats(row: Row, step: Step, history: History) -> None:
+def mark_repeats(row: Row, op: Instruction, history: TokenHistory) -> None:
     """The longest ending of the history that each token has followed before; -1 if unseen."""
     tl.debug_barrier()
     clear_marks(row, -1)
-    start, end, reach = first_seen(history, step), history.length, _reach(step, history)
+    start, end, reach = first_seen(history, op), history.length, _reach(op, history)
     while end > start:
         positions = end - 1 - tl.arange(0, _POSITIONS)
         ids = tl.load(history.tokens + positions, positions >= start, -2)
-        slots, going = find(row.head_ids, row.head_size, ids)
+        slots, going = find(row.list_ids, row.list_size, ids)
         most = tl.minimum(reach, positions - start)
         # A position is followed up only if it could beat its token's mark. Without this, text
         # that is stuck in a loop would take time quadratic in its length.
@@ -72,7 +72,7 @@ def mark_repeats(row: Row, step: Step, history: History) -> None:
 
 
 @triton.jit
-def _agree(history: History, positions: tensor, backs: tensor, live: tensor) -> tensor:
+def _agree(history: TokenHistory, positions: tensor, backs: tensor, live: tensor) -> tensor:
     """Whether the token `backs` + 1 before a position is the one as far before the end."""
     live &= backs >= 0
     earlier = tl.load(history.tokens + (positions - 1 - backs), live, 0)
@@ -82,19 +82,19 @@ def _agree(history: History, positions: tensor, backs: tensor, live: tensor) -> 
 
 
 @triton.jit
-def _reach(step: Step, history: History) -> tensor:
+def _reach(op: Instruction, history: TokenHistory) -> tensor:
     """How long a repeat can be: up to the breaker that starts latest, the longest if several do."""
-    start = tl.maximum(first_seen(history, step), history.length - step.longest - step.k)
-    reach, end = step.longest, tl.where(step.entries > 0, history.length, start)
+    start = tl.maximum(first_seen(history, op), history.length - op.longest - op.k)
+    reach, end = op.longest, tl.where(op.entries > 0, history.length, start)
     while end > start:
         positions = end - 1 - tl.arange(0, _POSITIONS)
         ids = tl.load(history.tokens + positions, positions >= start, -2)
-        entries, live = find(step.table, step.entries, ids)
+        entries, live = find(op.table, op.entries, ids)
         lasts = tl.full((_POSITIONS,), -1, tl.int32)
         while tl.max(live.to(tl.int32)) > 0:
-            matches, length = phrase_matches(step, entries, live, history, positions, 1)
+            matches, length = phrase_matches(op, entries, live, history, positions, 1)
             lasts = tl.where(matches, tl.maximum(lasts, positions + length), lasts)
-            entries, live = next_phrases(step, entries, live, ids)
+            entries, live = next_phrases(op, entries, live, ids)
         latest = tl.max(tl.where(lasts >= 0, positions, -1))
         end -= _POSITIONS
         if latest >= 0:

@@ -11,7 +11,7 @@ from logitsieve.backends.gpu.kernels.noise import Stream
 from logitsieve.backends.gpu.kernels.numbers import INF
 
 
-class Source(NamedTuple):
+class MaskedLogits(NamedTuple):
     """A row of logits, and which of them count."""
 
     logits: tensor
@@ -71,13 +71,13 @@ def read_logits(logits: tensor, ids: tensor, live: tensor) -> tensor:
 
 
 @triton.jit
-def read_tokens(source: Source, ids: tensor, live: tensor) -> tensor:
+def read_tokens(source: MaskedLogits, ids: tensor, live: tensor) -> tensor:
     words = tl.load(source.bits + (ids >> 5), live & source.has_bits, -1)
     return tl.where((words >> (ids & 31)) & 1 != 0, read_logits(source.logits, ids, live), -INF)
 
 
 @triton.jit
-def masked(x: tensor, source: Source, blocks: tensor, live: tensor) -> tensor:
+def masked(x: tensor, source: MaskedLogits, blocks: tensor, live: tensor) -> tensor:
     """Apply the bits to whole blocks. A load for each token would transpose the tile's layout."""
     places = blocks[:, None] * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :]
     words = tl.load(source.bits + places, live[:, None] & (places * 32 < source.vocabulary), 0)
@@ -86,7 +86,7 @@ def masked(x: tensor, source: Source, blocks: tensor, live: tensor) -> tensor:
 
 
 @triton.jit
-def read_blocks(source: Source, blocks: tensor, live: tensor) -> tuple[tensor, tensor]:
+def read_blocks(source: MaskedLogits, blocks: tensor, live: tensor) -> tuple[tensor, tensor]:
     """The logits and ids of some blocks, one in each line."""
     ids = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = read_logits(source.logits, ids, live[:, None] & (ids < source.vocabulary))

@@ -1,7 +1,7 @@
-"""A row in the general kernel, and the sweep by which every step reads it.
+"""A row in the general kernel, and the sweep by which every op reads it.
 
-The *tail* is the caller's logits, with a bit for each token that survives and an exact peak for
-each block. The *head* lists, in order of id and in float64, the tokens that a step may edit.
+Most tokens stay *in place* in the caller's logits, with a bit for each that survives and an exact
+peak for each block. Those that an op may edit are *listed*, in order of id and in float64.
 A logit is its stored value times the row's `scale`, so a temperature touches no memory.
 """
 
@@ -13,25 +13,30 @@ from triton.language import tensor
 
 from logitsieve.backends.gpu.kernels.layout import BLOCK, CHUNK, LAST_ID, TILE
 from logitsieve.backends.gpu.kernels.numbers import INF, double
-from logitsieve.backends.gpu.kernels.request import Source, read_blocks, read_logits, read_tokens
+from logitsieve.backends.gpu.kernels.request import (
+    MaskedLogits,
+    read_blocks,
+    read_logits,
+    read_tokens,
+)
 from logitsieve.backends.gpu.kernels.tables import find
 
 _LOOK_AHEAD = tl.constexpr(64)
-_HEAD_ADDRESS = tl.constexpr(2**24)
+_LIST_ADDRESS = tl.constexpr(2**24)
 
 
 class Row(NamedTuple):
-    source: Source
+    source: MaskedLogits
     peaks: tensor
     blocks: tensor
-    head_ids: tensor
-    head_values: tensor
-    head_size: tensor
-    marks: tensor
-    """A number for each token of the head, for one step's own use."""
     list_ids: tensor
     list_values: tensor
-    list_room: tensor
+    list_size: tensor
+    marks: tensor
+    """A number for each token of the list, for one op's own use."""
+    sorted_ids: tensor
+    sorted_values: tensor
+    sorted_room: tensor
 
 
 class Sweep(NamedTuple):
@@ -39,10 +44,10 @@ class Sweep(NamedTuple):
 
     cursor: tensor
     """For each of `TILE` queues of blocks, the last block that it has dealt with."""
-    head_done: tensor
+    list_done: tensor
     more: tensor
     blocks: tensor
-    """Those of the last tile. The head counts as blocks that follow the largest vocabulary."""
+    """Those of the last tile. The list counts as blocks that follow the largest vocabulary."""
 
 
 @triton.jit
@@ -68,55 +73,55 @@ def has_blocks(row: Row, cursor: tensor) -> tensor:
 
 
 @triton.jit
-def head_slots(done: tensor) -> tensor:
+def list_slots(done: tensor) -> tensor:
     return done + tl.arange(0, TILE)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
 
 
 @triton.jit
-def read_head(row: Row, slots: tensor) -> tuple[tensor, tensor]:
-    live = slots < row.head_size
-    return tl.load(row.head_values + slots, live, -INF), tl.load(row.head_ids + slots, live, 0)
+def read_list(row: Row, slots: tensor) -> tuple[tensor, tensor]:
+    live = slots < row.list_size
+    return tl.load(row.list_values + slots, live, -INF), tl.load(row.list_ids + slots, live, 0)
 
 
 @triton.jit
-def write_head(row: Row, slots: tensor, values: tensor) -> None:
+def write_list(row: Row, slots: tensor, values: tensor) -> None:
     tl.debug_barrier()
-    tl.store(row.head_values + slots, values, slots < row.head_size)
+    tl.store(row.list_values + slots, values, slots < row.list_size)
     tl.debug_barrier()
 
 
 @triton.jit
 def next_tile(row: Row, sweep: Sweep, floor: tensor) -> tuple[tensor, tensor, Sweep]:
     """Some values, -inf for no token, and their ids. A sweep misses none at or above `floor`."""
-    cursor, head_done = sweep.cursor, sweep.head_done
-    if head_done < row.head_size:
-        x, ids = read_head(row, head_slots(head_done))
-        blocks = (head_done + _HEAD_ADDRESS) // BLOCK + tl.arange(0, TILE)
-        head_done += TILE * BLOCK
+    cursor, list_done = sweep.cursor, sweep.list_done
+    if list_done < row.list_size:
+        x, ids = read_list(row, list_slots(list_done))
+        blocks = (list_done + _LIST_ADDRESS) // BLOCK + tl.arange(0, TILE)
+        list_done += TILE * BLOCK
     else:
         blocks, live, cursor = next_blocks(row, cursor, floor.to(tl.float32))
         logits, ids = read_blocks(row.source, blocks, live)
         x = logits.to(tl.float64)
-    return x, ids, Sweep(cursor, head_done, has_blocks(row, cursor), blocks)
+    return x, ids, Sweep(cursor, list_done, has_blocks(row, cursor), blocks)
 
 
 @triton.jit
 def read_addresses(row: Row, addresses: tensor) -> tuple[tensor, tensor]:
     """The values and ids at some places in the blocks that a sweep has named."""
-    in_head, slots = addresses >= _HEAD_ADDRESS, addresses - _HEAD_ADDRESS
-    values, ids = read_head(row, tl.where(in_head, slots, row.head_size))
-    logits = read_logits(row.source.logits, addresses, ~in_head).to(tl.float64)
-    return tl.where(in_head, values, logits), tl.where(in_head, ids, addresses)
+    is_listed, slots = addresses >= _LIST_ADDRESS, addresses - _LIST_ADDRESS
+    values, ids = read_list(row, tl.where(is_listed, slots, row.list_size))
+    logits = read_logits(row.source.logits, addresses, ~is_listed).to(tl.float64)
+    return tl.where(is_listed, values, logits), tl.where(is_listed, ids, addresses)
 
 
 @triton.jit(noinline=True)
 def top_of(row: Row) -> tensor:
     tl.debug_barrier()
     top, done = double(-INF), 0
-    while done < tl.maximum(row.blocks, row.head_size):
+    while done < tl.maximum(row.blocks, row.list_size):
         slots = done + tl.arange(0, CHUNK)
         peaks = tl.load(row.peaks + slots, slots < row.blocks, -INF).to(tl.float64)
-        values = tl.load(row.head_values + slots, slots < row.head_size, -INF)
+        values = tl.load(row.list_values + slots, slots < row.list_size, -INF)
         top = tl.maximum(top, tl.max(tl.maximum(peaks, values)))
         done += CHUNK
     return top
@@ -125,10 +130,10 @@ def top_of(row: Row) -> tensor:
 @triton.jit
 def value_of(row: Row, token: tensor) -> tensor:
     """A token's stored value, or -inf if it is gone."""
-    slot, in_head = find(row.head_ids, row.head_size, token)
-    in_tail = tl.load(row.peaks + token // BLOCK) > -INF
-    logit = read_tokens(row.source, token, in_tail).to(tl.float64)
-    return tl.where(in_head, tl.load(row.head_values + slot, in_head, 0.0), logit)
+    slot, is_listed = find(row.list_ids, row.list_size, token)
+    is_in_place = tl.load(row.peaks + token // BLOCK) > -INF
+    logit = read_tokens(row.source, token, is_in_place).to(tl.float64)
+    return tl.where(is_listed, tl.load(row.list_values + slot, is_listed, 0.0), logit)
 
 
 @triton.jit

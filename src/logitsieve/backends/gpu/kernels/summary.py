@@ -10,11 +10,11 @@ from logitsieve.backends.gpu.kernels.layout import (
     TILE,
     Requests,
     Scratch,
-    read_shortcut,
+    read_quick_chain,
 )
 from logitsieve.backends.gpu.kernels.numbers import INF
 from logitsieve.backends.gpu.kernels.request import (
-    Source,
+    MaskedLogits,
     find_slot,
     masked,
     program_of,
@@ -50,13 +50,13 @@ def summarise(
     raw = read_logits(row_start(logits, index, stride, aligned), ids, ids < vocabulary)
     raw = tl.where(raw < INF, raw, INF)  # A maximum would drop NaN. This way it shows.
     slot, _ = find_slot(requests, index, slot_count)
-    scale = read_shortcut(program_of(requests, slot)).p_scale
+    scale = read_quick_chain(program_of(requests, slot)).p_scale
 
     x, peaks = raw, tl.max(raw, 1)
     raw_top = tl.max(peaks)
     top = raw_top
     if has_mask:
-        source = Source(logits, vocabulary, mask + index * mask_stride, True)
+        source = MaskedLogits(logits, vocabulary, mask + index * mask_stride, True)
         x = masked(raw, source, blocks, blocks >= 0)
         peaks = tl.max(x, 1)
         top = tl.max(peaks)

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from logitsieve.backends.gpu.kernels.layout import Step
+from logitsieve.backends.gpu.kernels.layout import Instruction
 
 
-class History(NamedTuple):
+class TokenHistory(NamedTuple):
     tokens: tensor
     prompt_length: tensor
     length: tensor
@@ -30,45 +30,47 @@ def find(sorted_ids: tensor, count: tensor, ids: tensor) -> tuple[tensor, tensor
 
 
 @triton.jit
-def first_seen(history: History, step: Step) -> tensor:
-    """Where the part of the history that a step sees begins."""
-    start = tl.where(step.sees_prompt, 0, history.prompt_length)
-    return tl.maximum(start, history.length - step.window)
+def first_seen(history: TokenHistory, op: Instruction) -> tensor:
+    """Where the part of the history that an op sees begins."""
+    start = tl.where(op.sees_prompt, 0, history.prompt_length)
+    return tl.maximum(start, history.length - op.window)
 
 
 @triton.jit
-def phrase_length(step: Step, entries: tensor, live: tensor) -> tuple[tensor, tensor]:
+def phrase_length(op: Instruction, entries: tensor, live: tensor) -> tuple[tensor, tensor]:
     """How many other ids each phrase has, and their offset in the table."""
-    offsets = step.table + 2 * step.entries + entries
+    offsets = op.table + 2 * op.entries + entries
     start = tl.load(offsets, live, 0).to(tl.int32)
     return tl.load(offsets + 1, live, 0).to(tl.int32) - start, start
 
 
 @triton.jit
 def phrase_matches(
-    step: Step,
+    op: Instruction,
     entries: tensor,
     live: tensor,
-    history: History,
+    history: TokenHistory,
     positions: tensor,
     direction: tl.constexpr,
 ) -> tuple[tensor, tensor]:
     """Whether each phrase's other ids follow a position in the history, and how many they are."""
-    length, start = phrase_length(step, entries, live)
+    length, start = phrase_length(op, entries, live)
     end = positions + direction * length
-    fits = (end >= first_seen(history, step)) & (end < history.length)
+    fits = (end >= first_seen(history, op)) & (end < history.length)
     matches, done = live & (fits | (length == 0)), 0
     while tl.max(tl.where(matches, length, 0)) > done:
         going = matches & (done < length)
-        wanted = tl.load(step.table + start + done, going, 0).to(tl.int32)
+        wanted = tl.load(op.table + start + done, going, 0).to(tl.int32)
         done += 1
         matches &= wanted == tl.load(history.tokens + positions + direction * done, going, 0)
     return matches, length
 
 
 @triton.jit
-def next_phrases(step: Step, entries: tensor, live: tensor, ids: tensor) -> tuple[tensor, tensor]:
+def next_phrases(
+    op: Instruction, entries: tensor, live: tensor, ids: tensor
+) -> tuple[tensor, tensor]:
     """Move on to each id's next phrase."""
     entries += 1
-    following = tl.load(step.table + entries, live & (entries < step.entries), -1)
+    following = tl.load(op.table + entries, live & (entries < op.entries), -1)
     return entries, following.to(tl.int32) == ids

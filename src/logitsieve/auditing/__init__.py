@@ -1,6 +1,0 @@
-"""Whether some settings are really greedy: a proof, or a counterexample that has been run."""
-
-from logitsieve.auditing.audit import audit
-from logitsieve.auditing.report import Audit
-
-__all__ = ["Audit", "audit"]

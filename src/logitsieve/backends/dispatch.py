@@ -1,0 +1,48 @@
+"""Which backend takes a request."""
+
+import functools
+import warnings
+from typing import Any
+
+from logitsieve.backends import host
+from logitsieve.backends.gpu import availability
+from logitsieve.backends.protocol import Backend
+from logitsieve.core.arrays import to_numpy
+from logitsieve.core.plan import plan_for
+from logitsieve.core.request import Request
+from logitsieve.support.background import import_whole
+
+NAMES = ("auto", "reference", "cpu", "gpu")
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
+    if name == "gpu" and (reason := availability.obstacle()):
+        raise RuntimeError(f"the GPU backend cannot run: {reason}")
+
+
+def backend_for(request: Request) -> Backend:
+    """A named backend runs or raises. "auto" keeps a CUDA tensor on its device if it can."""
+    logits, chain, name = request[:3]
+    if name != "auto":
+        check_name(name)
+        if name != "gpu":
+            return host
+    elif not getattr(logits, "is_cuda", False):
+        return host
+    elif reason := availability.obstacle(logits.device):
+        warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=3)
+        return host
+    if 0 in (logits.shape if hasattr(logits, "shape") else to_numpy(logits, "logits").shape):
+        return host
+    gpu = _load_gpu()
+    for one in chain if isinstance(chain, list | tuple) else [chain]:
+        if not plan_for(one).runs_on(gpu.RULES, name):
+            return host
+    return gpu  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _load_gpu() -> Any:
+    return import_whole("logitsieve.backends.gpu.calls")  # It imports torch and Triton.

@@ -1,0 +1,96 @@
+"""Rows and their launch arguments, and the results that the public calls give for them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.kernels.layout import Results
+from logitsieve.backends.gpu.launch import ACCEPT, DRAW, PICK, ROWS, LaunchArguments, launch
+from logitsieve.backends.gpu.launch_arguments import state_lengths
+from logitsieve.backends.gpu.rows import DeviceRows
+from logitsieve.core.arguments import of_row
+from logitsieve.core.device_state import DeviceState
+from logitsieve.core.faults import Fault, fault_error
+from logitsieve.core.plan import Plan
+from logitsieve.core.results import Draw
+
+
+class DeviceCall:
+    """With `flag`, nothing here waits for the device. Without, each launch is checked."""
+
+    def __init__(
+        self,
+        rows: DeviceRows,
+        plan: Plan | list[Plan],
+        arguments: LaunchArguments,
+        flag: bool,
+        name_bad_argument: Callable[[], None] = lambda: None,
+        record: Callable[[Results], None] = lambda _: None,
+    ) -> None:
+        self.rows, self.plan, self.arguments = rows, plan, arguments
+        self.shape, self.vocabulary = rows.shape, rows.vocabulary
+        self._flag, self._name_bad_argument = flag, name_bad_argument
+        self._record = record
+
+    def sample(self) -> Any:
+        self._record(results := self._checked(launch(self.rows, self.arguments, PICK)))
+        return self.rows.shaped(results.tokens)
+
+    def states_after(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self._checked(launch(self.rows, self.arguments, ACCEPT, tokens=tokens)).state
+
+    def logprobs(self) -> torch.Tensor:
+        results = self._checked(launch(self.rows, self.arguments, ROWS), always=True)
+        return self.rows.narrowed(results.logprobs)
+
+    def draw(self, top: int) -> Draw:
+        rows, top = self.rows, min(top, self.vocabulary)
+        results = self._checked(launch(rows, self.arguments, DRAW, top))
+        best = self._best(results, top) if top else None
+        state = None
+        if self.plan:
+            lengths = state_lengths(self.plan, rows.size)
+            state = [()] * rows.size if rows.shape else ()
+            if any(lengths):
+                on_device = DeviceState(results.state, lengths, bool(rows.shape))
+                state = on_device if self._flag else on_device.to_host()
+        logprobs = rows.narrowed(results.logprobs)
+        self._record(results)
+        return Draw(
+            rows.shaped(results.tokens),
+            rows.shaped(logprobs[:, 0]),
+            rows.shaped(logprobs[:, 1]),
+            state,
+            None if best is None else rows.shaped(best[0]),
+            None if best is None else rows.shaped(rows.narrowed(best[1])),
+        )
+
+    def _best(self, results: Results, top: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The kernel lists the branch that it drew on. A mixture's best need whole rows."""
+        tokens, values = results.top_tokens, results.logprobs[:, 2:]
+        mixes = [of_row(self.plan, row).is_mixture for row in range(self.rows.size)]
+        if not any(mixes):
+            return tokens, values
+        ranked = launch(self.rows, self.arguments, ROWS).logprobs.sort(descending=True, stable=True)
+        likeliest = ranked.values[:, :top]
+        ids = ranked.indices[:, :top].masked_fill(likeliest == -math.inf, -1)
+        replaced = transfer.constant(np.array(mixes), self.rows.device)
+        replaced = (replaced & (results.tokens >= 0))[:, None]
+        return ids.where(replaced, tokens), likeliest.where(replaced, values)
+
+    def _checked(self, results: Results, always: bool = False) -> Results:
+        if self._flag and not always:
+            return results
+        if transfer.is_capturing(self.rows.device):
+            raise RuntimeError('a CUDA graph can hold only sample or draw, with on_invalid="flag"')
+        tokens = results.tokens.tolist()
+        if min(tokens) >= 0:
+            return results
+        faults = [(row, int(results.faults[row])) for row, token in enumerate(tokens) if token < 0]
+        if any(fault == Fault.BAD_ARGUMENT for _, fault in faults):
+            self._name_bad_argument()
+        raise fault_error(self, faults[0][0], -faults[0][1])

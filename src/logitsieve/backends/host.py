@@ -1,0 +1,122 @@
+"""The backend for logits on the host. The reference or the Numba kernel does the arithmetic."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from logitsieve.backends import cpu, mixture, reference
+from logitsieve.backends.protocol import TOSS, HostKernel
+from logitsieve.chain import Ids
+from logitsieve.core.arguments import State
+from logitsieve.core.arrays import Array, narrow
+from logitsieve.core.batch import Batch
+from logitsieve.core.request import Request
+from logitsieve.core.results import Draw, Scores, checked, make_draw, next_states, shaped
+
+SHORT_LIST = 1024
+"""The reference draws from a Python list with rows this short, which then waits for no compiler."""
+
+_first_failure: dict[str, Exception] = {}
+
+
+def sample(request: Request) -> Any:
+    batch, history = Batch(request), request.history
+    kernel, states = kernel_for(request, batch), None
+    if history is None or batch.state is None:
+        tokens = checked(batch, kernel.pick(batch), request.flag)
+    else:
+        tokens, states = advance(kernel, batch, None, request.flag)
+    if history is not None:
+        history.record(batch.shape, tokens.tolist(), states)
+    return shaped(batch, tokens)
+
+
+def draw(request: Request, top: int) -> Draw:
+    batch = Batch(request)
+    scores = mixture.draw(kernel_for(request, batch), batch, min(top, batch.vocabulary))
+    tokens = checked(batch, scores.token, request.flag)
+    states = next_states(batch, tokens, scores)
+    if request.history is not None:
+        request.history.record(batch.shape, tokens.tolist(), states)
+    return make_draw(batch, tokens, scores, states)
+
+
+def logprobs(request: Request, exponentiate: bool) -> Any:
+    batch = Batch(request)
+    rows, faults = mixture.logprobs(kernel_for(request, batch), batch)
+    checked(batch, faults, flag=False)
+    if not exponentiate:
+        return shaped(batch, narrow(rows, batch.result_type))
+    with np.errstate(under="ignore"):
+        return shaped(batch, np.exp(rows, out=rows).astype(batch.result_type, copy=False))
+
+
+def accept(request: Request, given: Array) -> None:
+    batch, history, states = Batch(request), request.history, None
+    assert history is not None
+    tokens = history.checked_tokens(given, batch.shape, request.flag)
+    if batch.state is not None:
+        _, states = advance(kernel_for(request, batch), batch, np.maximum(tokens, 0), request.flag)
+    history.record(batch.shape, tokens.tolist(), states)
+
+
+def advance(
+    kernel: HostKernel, batch: Batch, tokens: Ids | None, flag: bool
+) -> tuple[Ids, list[State]]:
+    """These tokens, or drawn ones if None, and the feedback states after them."""
+    scores = kernel.score(batch, 0, tokens, TOSS)
+    tokens = checked(batch, scores.token, flag)
+    return tokens, next_states(batch, tokens, scores)
+
+
+def kernel_for(request: Request, batch: Batch) -> HostKernel:
+    """ "auto" goes by the arguments alone, unless the Numba kernel cannot be had."""
+    name = request.backend
+    is_short_list = batch.vocabulary <= SHORT_LIST and isinstance(request.logits, list | tuple)
+    if name == "reference" or batch.logits.size == 0 or (is_short_list and name == "auto"):
+        return reference
+    for plan in batch.plans:
+        if not plan.runs_on(cpu.RULES, name):
+            return _RowByRow(request) if len(batch.plans) > 1 else reference
+    try:
+        cpu.prepare(batch)
+    except cpu.KernelError as error:
+        if name != "auto":
+            raise
+        if _first_failure.setdefault("cpu", error) is error:
+            message = f"logitsieve is using its much slower reference backend, since {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return reference
+    return cpu
+
+
+class _RowByRow:
+    """Gives each row the kernel it would get alone, so that its neighbours cannot change it."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def _rows(self, batch: Batch) -> Iterator[tuple[slice, Batch, HostKernel]]:
+        for index in range(batch.size):
+            row = batch.row(index)
+            yield slice(index, index + 1), row, kernel_for(self._request, row)
+
+    def pick(self, batch: Batch) -> Ids:
+        return np.concatenate([kernel.pick(row) for _, row, kernel in self._rows(batch)])
+
+    def score(
+        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
+    ) -> Scores:
+        scores = Scores.blank(batch, top)
+        for place, row, kernel in self._rows(batch):
+            one = kernel.score(row, top, None if tokens is None else tokens[place], coins, raw)
+            for whole, part in zip(scores, one, strict=True):
+                whole[place][..., : part.shape[-1]] = part
+        return scores
+
+    def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
+        parts = [kernel.logprobs(row, coins) for _, row, kernel in self._rows(batch)]
+        rows, faults = zip(*parts, strict=True)
+        return np.concatenate(rows), np.concatenate(faults)

@@ -1,0 +1,54 @@
+"""What a backend must do."""
+
+from typing import Any, Protocol
+
+from logitsieve.chain import Ids
+from logitsieve.core.arrays import Array
+from logitsieve.core.batch import Batch
+from logitsieve.core.request import Request
+from logitsieve.core.results import Draw, Scores
+
+TOSS = -1
+"""As `coins`: toss each XTC's coin. Any other value is a bit set of the coins that fire."""
+
+
+class Backend(Protocol):
+    """All that the public calls know of a backend. `host.py` is one, and `gpu/calls.py` another.
+
+    Results have the kind and device of the logits. If the request has a history, the calls other
+    than `logprobs` record a step in it.
+    """
+
+    def sample(self, request: Request) -> Any:
+        """Draw a token for each row."""
+
+    def draw(self, request: Request, top: int) -> Draw:
+        """Draw, and describe each token and the `top` likeliest."""
+
+    def logprobs(self, request: Request, exponentiate: bool) -> Any:
+        """Whole rows of log-probabilities, or of probabilities."""
+
+    def accept(self, request: Request, given: Array) -> None:
+        """Record tokens that were chosen elsewhere, and move feedback state by them."""
+
+
+class HostKernel(Protocol):
+    """The arithmetic under `host.py`: the reference, or the Numba kernel.
+
+    Some stages, such as XTC, act only with some probability. `coins` says which of them act, and
+    the kernel computes that one case. `mixture.py` weighs the cases together.
+    """
+
+    def pick(self, batch: Batch) -> Ids:
+        """Draw a token for each row."""
+
+    def score(
+        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
+    ) -> Scores:
+        """Describe `tokens`, or the ones drawn if it is None, and list the `top` likeliest.
+
+        `raw_logprob` is defined only if `raw` asks for it, since it takes a pass of its own.
+        """
+
+    def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
+        """Whole rows of log-probabilities, and for each row 0 or its fault."""

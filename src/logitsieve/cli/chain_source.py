@@ -1,0 +1,71 @@
+"""The chain that `generate` and `explain` run: from --chain, or from another engine's settings."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+from logitsieve.chain import Chain
+from logitsieve.cli import options
+from logitsieve.cli.output import say_findings
+from logitsieve.cli.sources import find_source, read_settings
+from logitsieve.core.tokenizer import resolve_text
+from logitsieve.settings.settings import provenance
+from logitsieve.stages.edit import Guidance
+from logitsieve.syntax import parse
+
+
+class _NoText:
+    """The tokenizer of logits that have only ids."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("these logits have no text, so the chain must name tokens by their ids")
+
+    encode = decode = __len__ = _refuse
+
+
+class ChosenChain:
+    """Made before a model is loaded, so that mistakes are reported at once."""
+
+    def __init__(
+        self,
+        text: str | None,
+        settings: str | None,
+        engine: str | None,
+        plugins: list[Path] | None,
+        negative_prompt: str | None,
+    ) -> None:
+        if text is not None and settings is not None:
+            raise ValueError("give either --chain or --settings")
+        if engine is not None and settings is None:
+            raise ValueError("--engine goes with --settings")
+        stages = options.load_plugins(plugins)
+        self._engine, self._negative_prompt = engine, negative_prompt
+        self._source = None if settings is None else find_source(settings, engine)
+        self.seed: int | None = None
+        """The settings' own seed, if they fix one."""
+        self.shown: Chain
+        """The chain as people read it, with text where it names any."""
+        if self._source is None:
+            self.shown = parse(options.DEFAULT_CHAIN if text is None else text, stages)
+        else:
+            found = read_settings(self._source, engine, None)
+            seed = found.values.get("seed", found.values.get("sampling_seed"))
+            self.shown = found.chain
+            self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
+        self._check_guidance(self.shown)
+
+    def with_ids(self, tokenizer: Any, model: str | None) -> Chain:
+        """The chain with ids for its text. Settings are laid over the model's own."""
+        if self._source is None:
+            return resolve_text(self.shown, _NoText() if tokenizer is None else tokenizer)
+        found = read_settings(self._source, self._engine, model, tokenizer)
+        say_findings(found)
+        self.shown = Chain(step.stage for step in provenance(found).steps)
+        self._check_guidance(found.chain)
+        return found.chain
+
+    def _check_guidance(self, chain: Chain) -> None:
+        guided = any(isinstance(stage, Guidance) for stage in chain)
+        if guided and self._negative_prompt is None:
+            raise ValueError("Guidance needs --negative-prompt, and so a model")
+        if self._negative_prompt is not None and not guided:
+            raise ValueError('--negative-prompt needs Guidance in the chain: "Guidance(1.5) | ..."')

@@ -1,0 +1,118 @@
+"""From the text that stages name to token ids, and from ids to text."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from logitsieve.chain import Chain
+from logitsieve.core.plan import ChainLike
+from logitsieve.stages.base import Builtin
+from logitsieve.stages.parameters import Phrase
+from logitsieve.syntax import parse
+
+# llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
+MAX_BREAKER_BYTES, MAX_BREAKER_TOKENS = 40, 20
+_REMEMBERED_BREAKERS = 64
+
+
+def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
+    """Give the stages that name text their token ids.
+
+    `tokenizer` is a transformers tokenizer, or any object with `len()`, `decode(ids)` and
+    `encode(text, add_special_tokens=False)`.
+
+    - `Ban(["word"])` bans the last token of the word as the tokenizer spells it, with and without
+      a space before it. A model can still spell it with other tokens.
+    - `DRY(..., breakers=["text"])` follows llama.cpp. Every token that contains the text is a
+      breaker. So is each token that ends with the text's start, followed by the rest of it.
+    """
+    return TokenTexts(tokenizer).resolve(chain)
+
+
+class TokenLabels:
+    """Each token's text, from a tokenizer or a list or mapping. None where there is no text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._texts = TokenTexts(tokenizer) if hasattr(tokenizer, "decode") else None
+        is_table = isinstance(tokenizer, Mapping | Sequence) and not isinstance(tokenizer, str)
+        if not (tokenizer is None or self._texts or is_table):
+            raise TypeError(
+                "tokenizer must be a tokenizer, or a list or mapping from id to text, "
+                f"not {type(tokenizer).__name__}"
+            )
+
+    def __call__(self, token: int) -> str | None:
+        if self._texts:
+            return self._texts.text_of(token)
+        if isinstance(self.tokenizer, Mapping):
+            return self.tokenizer.get(token)
+        return self.tokenizer[token] if token < len(self.tokenizer or ()) else None
+
+
+class TokenTexts:
+    """A tokenizer, seen as the text of each token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._breakers: dict[str, list[Phrase]] = {}
+
+    def resolve(self, chain: ChainLike) -> Chain:
+        stages = parse(chain) if isinstance(chain, str) else Chain([chain])
+        return Chain(s.resolved(self) if isinstance(s, Builtin) else s for s in stages)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.encode("a")
+        return ids, self.tokenizer.decode(ids)
+
+    def text_of(self, token: int) -> str:
+        """A token's text in mid-sentence. Alone, SentencePiece would drop its leading space."""
+        if token >= self.size:  # Models pad their vocabularies.
+            return ""
+        ids, start = self._anchor
+        text: str = self.tokenizer.decode([*ids, token])
+        return text[len(start) :] if text.startswith(start) else self.tokenizer.decode([token])
+
+    @functools.cached_property
+    def size(self) -> int:
+        return len(self.tokenizer)
+
+    @functools.cached_property
+    def _texts(self) -> Sequence[str]:
+        return [self.text_of(token) for token in range(self.size)]
+
+    def spellings(self, word: str) -> list[Phrase]:
+        forms = [word] if word[0].isspace() else [word, f" {word}"]
+        found: list[Phrase] = [tuple(ids) for form in forms if (ids := self.encode(form))]
+        if not found:
+            raise ValueError(f"the tokenizer has no tokens for {word!r}")
+        return found
+
+    def breakers(self, text: str) -> list[Phrase]:
+        if (found := self._breakers.get(text)) is None:
+            if len(self._breakers) >= _REMEMBERED_BREAKERS:
+                self._breakers.clear()
+            found = self._breakers[text] = self._find_breakers(text)
+        return list(found)
+
+    def _find_breakers(self, text: str) -> list[Phrase]:
+        if len(text.encode(errors="replace")) > MAX_BREAKER_BYTES:
+            raise ValueError(f"DRY: a breaker is limited to {MAX_BREAKER_BYTES} bytes: {text!r}")
+        rests = {text[:cut]: self._continuation(text[cut:]) for cut in range(1, len(text))}
+        starts, found = tuple(rests), list[Phrase]()
+        for token, piece in enumerate(self._texts):
+            if text in piece:
+                found.append(token)
+            elif piece.endswith(starts):
+                found += [(token, *rests[start]) for start in starts if piece.endswith(start)]
+        return found
+
+    def _continuation(self, text: str) -> list[int]:
+        """The ids of text that follows other text, without a word-start mark put before it."""
+        lead, joined = self.encode("\n"), self.encode(f"\n{text}")
+        follows = joined[: len(lead)] == lead and len(joined) > len(lead)
+        return (joined[len(lead) :] if follows else self.encode(text))[:MAX_BREAKER_TOKENS]

@@ -1,0 +1,164 @@
+"""The result of an audit, as data and as text."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from logitsieve.chain import Chain
+from logitsieve.explaining.tables import percent
+from logitsieve.settings.auditing.search import FILLER, Counterexample
+from logitsieve.settings.engines import PROFILES
+from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings
+from logitsieve.settings.writers import spell_changes
+from logitsieve.support.pickling import Plain, Versioned
+from logitsieve.support.terminal import visible
+
+Verdict = Literal["argmax", "deterministic", "random", "unknown"]
+
+JSON_FORMAT = 1
+_SHOWN, _WIDEST = 6, 100
+_MEANINGS = {
+    "argmax": "always the model's top token",
+    "deterministic": "no randomness, yet not always the model's top token",
+    "random": "more than one token can be drawn",
+    "unknown": "there is neither a proof nor a counterexample",
+}
+_ORIGINS = {"stated": "", "base": "  (the model's own)", "default": "  (hidden default)"}
+
+
+class Link(NamedTuple):
+    """A stage of the chain, and the setting that put it there."""
+
+    stage: str
+    origin: str
+    """ "stated", "base" or "default"; "" for a bare chain."""
+    setting: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit(Versioned):
+    """Print it, or call `to_dict`."""
+
+    verdict: Verdict
+    counterexample: Counterexample | None
+    """For "deterministic" and "random": an input on which running the chain shows it."""
+    findings: tuple[Finding, ...]
+    engine: str | None
+    chain: Chain
+    links: tuple[Link, ...]
+    changes: dict[str, Any]
+    """Settings that would make the verdict "argmax" in this engine, if it is not and any can."""
+    _format: str
+
+    def to_dict(self) -> dict[str, Any]:
+        found = None
+        if self.counterexample:
+            fields = vars(self.counterexample).items()
+            found = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in fields}
+        return {
+            "format": JSON_FORMAT,
+            "engine": self.engine,
+            "chain": str(self.chain),
+            "stages": [
+                {"stage": stage, "origin": origin, "setting": next(iter(setting), None)}
+                for stage, origin, setting in self.links
+            ],
+            "verdict": self.verdict,
+            "counterexample": found,
+            "findings": [
+                {"topic": str(f.topic), "setting": f.setting, "message": f.message}
+                for f in self.findings
+            ],
+            "changes": self.changes,
+        }
+
+    def __str__(self) -> str:
+        sections = [
+            self._heading(),
+            self._chain(),
+            *self._findings(),
+            self._verdict(),
+            self._advice(),
+        ]
+        return "\n\n".join("\n".join(map(visible, lines)) for lines in sections if lines)
+
+    __repr__ = __str__
+
+    def _to_plain(self) -> Plain:
+        return {
+            "counterexample": self.counterexample and vars(self.counterexample),
+            "findings": plain_findings(self.findings),
+            "links": list(map(tuple, self.links)),
+        }
+
+    def _from_plain(self, version: int) -> None:
+        if version > 1:
+            plain = vars(self)
+            plain["counterexample"] = self.counterexample and Counterexample(
+                **plain["counterexample"]
+            )
+            plain["findings"] = findings_from(plain["findings"])
+            plain["links"] = tuple(Link(*link) for link in plain["links"])
+
+    def _heading(self) -> list[str]:
+        if self.engine is None:
+            return []
+        assumed = [f"  {finding}" for finding in self.findings if finding.topic == Topic.ASSUMED]
+        return [f"Engine: {self.engine} ({PROFILES[self.engine].version})", *assumed]
+
+    def _chain(self) -> list[str]:
+        stages = [_short(link.stage) for link in self.links]
+        width, lines = max(map(len, stages), default=0), ["The chain that runs:"]
+        for stage, (_, origin, setting) in zip(stages, self.links, strict=True):
+            said = "".join(
+                f"{name} {_short(json.dumps(value), 24)}" for name, value in setting.items()
+            )
+            lines.append(f"  {stage:{width}}  {said}{_ORIGINS.get(origin, '')}".rstrip())
+        return lines if stages else [*lines, "  (empty: the model's own distribution)"]
+
+    def _findings(self) -> list[list[str]]:
+        shown_above = (Topic.ASSUMED, Topic.HIDDEN_DEFAULT)
+        idle = [f"  {f}" for f in self.findings if f.topic == Topic.NO_EFFECT]
+        others = [f"  {f}" for f in self.findings if f.topic not in (Topic.NO_EFFECT, *shown_above)]
+        return [
+            [title, *lines] for title, lines in (("No effect:", idle), ("Mind:", others)) if lines
+        ]
+
+    def _verdict(self) -> list[str]:
+        lines = [f"Verdict: {self.verdict} ({_MEANINGS[self.verdict]})"]
+        if (found := self.counterexample) is None:
+            return lines
+        active = np.flatnonzero(found.logits != FILLER)
+        ranked = active[np.argsort(-found.logits[active], kind="stable")]
+        logits = ", ".join(f"{token}: {found.logits[token]:.10g}" for token in ranked[:_SHOWN])
+        if len(ranked) > _SHOWN:
+            logits += f", and {len(ranked) - _SHOWN:,} more down to {found.logits[ranked[-1]]:.10g}"
+        if len(ranked) < len(found.logits):
+            logits += f", all others {FILLER:g}"
+        lines.append(f"  With the logits {{{logits}}}")
+        if found.generated:
+            lines.append(f"  after generating {_short(str(found.generated), 60)}")
+        if found.negative is not None:
+            lines.append(f"  and a negative prompt that favours token {found.negative.argmax()}")
+        drawn = np.argsort(-found.probs, kind="stable")[: np.count_nonzero(found.probs)]
+        shares = ", ".join(f"token {token} ({percent(found.probs[token])})" for token in drawn[:3])
+        more = f" or {len(drawn) - 3:,} more" if len(drawn) > 3 else ""
+        return [*lines, f"  the top token is {ranked[0]}, and it draws {shares}{more}."]
+
+    def _advice(self) -> list[str]:
+        if self.verdict == "argmax":
+            return []
+        if self.engine is None:
+            return ["For pure argmax, use: Greedy()"]
+        if not self.changes:
+            return [
+                f"No setting gives pure argmax: {self.engine} must follow the model's own file."
+            ]
+        changes = spell_changes(self.engine, self.changes, self._format)
+        return [f"For pure argmax in {self.engine}:", *(f"  {change}" for change in changes)]
+
+
+def _short(text: str, width: int = _WIDEST) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
