@@ -24,7 +24,7 @@ def check_name(name: str) -> None:
 
 def backend_for(request: Request) -> Backend:
     """A named backend runs or raises. "auto" keeps a CUDA tensor on its device if it can."""
-    logits, chain, name = request[:3]
+    logits, name = request.logits, request.backend
     if name != "auto":
         check_name(name)
         if name != "gpu":
@@ -37,7 +37,7 @@ def backend_for(request: Request) -> Backend:
     if 0 in (logits.shape if hasattr(logits, "shape") else to_numpy(logits, "logits").shape):
         return host
     gpu = _load_gpu()
-    for one in chain if isinstance(chain, list | tuple) else [chain]:
+    for one in request.chain if isinstance(request.chain, list | tuple) else [request.chain]:
         if not plan_for(one).runs_on(gpu.RULES, name):
             return host
     return gpu  # type: ignore[no-any-return]

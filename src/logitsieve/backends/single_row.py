@@ -27,17 +27,17 @@ def try_pick(
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**32):
         return None
     shape: Any = () if getattr(logits, "is_cuda", False) else getattr(logits, "shape", ())
-    if not (len(shape) == 1 or (len(shape) == 2 and shape[0] == 1)):
+    if not ((is_flat := len(shape) == 1) or (len(shape) == 2 and shape[0] == 1)):
         return None
-    if shape[-1] <= plan.largest_id or shape[-1] <= largest_id or shape[-1] == 0:
+    if (size := shape[-1]) <= plan.largest_id or size <= largest_id or size == 0:
         return None
     array, device = read_logits(logits)
     try:
-        token = cpu.pick_one(array if len(shape) == 1 else array[0], plan, seed, step)
+        token = cpu.pick_one(array if is_flat else array[0], plan, seed, step)
     except cpu.KernelError:
         return None
     if token < 0:
         return None
-    if device is None and len(shape) == 1:
-        return token, token, array.shape
-    return token, like_input(np.array(token if len(shape) == 1 else [token]), device), array.shape
+    if device is None and is_flat:
+        return token, token, shape
+    return token, like_input(np.array(token if is_flat else [token]), device), array.shape

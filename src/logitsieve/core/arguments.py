@@ -16,6 +16,8 @@ from logitsieve.core.device_state import DeviceState
 Shape = tuple[int, ...]
 State = tuple[float, ...]
 PADDING = -1
+_SIGNED, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
+_SEQUENCES = (list, tuple, range)  # Building a union at each check would show in a call's time.
 _Table = TypeVar("_Table", bound=Any)  # A NumPy array or a tensor.
 _History = TypeVar("_History", bound=Ids | list[Ids])
 _T = TypeVar("_T")
@@ -77,7 +79,7 @@ def read_history(name: str, value: Any, shape: Shape | None) -> Ids | list[Ids]:
 
     With no `shape`, any number of rows is accepted.
     """
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, _SEQUENCES):
         if not value:
             return NO_IDS
         if isinstance(value[0], int) or not _has_length(value[0]):
@@ -96,7 +98,7 @@ def read_history(name: str, value: Any, shape: Shape | None) -> Ids | list[Ids]:
 
 
 def _has_length(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, _SEQUENCES) or getattr(value, "ndim", 0) > 0
 
 
 def _nested_rows(value: Any, depth: int) -> list[Any]:
@@ -109,16 +111,14 @@ def _nested_rows(value: Any, depth: int) -> list[Any]:
 
 
 def _flat_ids(name: str, value: Any) -> Ids:
-    if isinstance(value, list | tuple | range):
-        ids = np.empty(len(value), np.int64)
+    if isinstance(value, _SEQUENCES):
         try:  # Several times as fast as NumPy on a list, and it refuses floats.
-            struct.pack_into(f"{len(ids)}q", ids.data, 0, *value)
+            return np.frombuffer(struct.Struct(f"{len(value)}q").pack(*value), _SIGNED)
         except (struct.error, TypeError):
             if all(isinstance(token, numbers.Integral) for token in value):
                 raise ValueError(f"{name} holds a token id far outside the vocabulary") from None
             culprit = next(token for token in value if not isinstance(token, numbers.Integral))
             raise TypeError(f"{name} must hold integer token ids, not {culprit!r:.40}") from None
-        return ids
     ids = to_numpy(value, name)
     if ids.ndim != 1:
         raise TypeError(f"{name} must be a list of token ids, not {type(value).__name__}")
@@ -135,8 +135,8 @@ def check_ids(name: str, ids: _History, vocabulary: int) -> _History:
         for row, own in enumerate(ids):
             check_ids(f"{name}[{row}]", own, vocabulary)
     elif len(ids):
-        unsigned = ids.view(np.uint64)  # A negative id becomes a huge one.
-        if unsigned[unsigned.argmax()] >= vocabulary:
+        unsigned = ids.view(_UNSIGNED)  # A negative id becomes a huge one.
+        if unsigned.item(unsigned.argmax()) >= vocabulary:
             raise bad_id_error(name, int(ids[(unsigned >= vocabulary).argmax()]), vocabulary)
     return ids
 

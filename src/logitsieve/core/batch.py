@@ -39,21 +39,8 @@ class Batch:
     """Rows with a bad id in a tensor, which are to be flagged. Their history is left empty."""
 
     def __init__(self, request: Request) -> None:
-        (
-            logits,
-            chain,
-            _,
-            flag,
-            mask,
-            negative,
-            seed,
-            lane,
-            step,
-            prompt,
-            generated,
-            state,
-            history,
-        ) = request
+        logits, chain, _, flag, mask, negative, seed, lane, step, prompt, generated = request[:11]
+        state, history = request[11:]
         array, self.device = read_logits(logits)
         self.shape: Shape = array.shape[:-1]
         self.vocabulary: int = array.shape[-1]
@@ -74,9 +61,10 @@ class Batch:
             if generated is not NOTHING:
                 self.generated = self._read_ids("generated", generated, flag)
             for plan in self.plans:
-                if self.state is None and (plan.feedback or state is not None):
+                if plan.feedback or state is not None:
                     starts = [of_row(self.plan, row).start_state for row in range(self.size)]
                     self.state = arguments.read_states(state, starts, self.shape)
+                    break
         self._set_stream(seed, step, lane)
 
     def _set_negative(self, negative: Any) -> None:

@@ -125,7 +125,7 @@ class History:
         return step - self._checkpoints[step].skipped[row]
 
     def generated(self, row: int) -> Ids:
-        return self._tokens[row][: self.length(row, self.steps)]
+        return self._tokens[row][: self.steps - self._checkpoints[self.steps].skipped[row]]
 
     def states(self, step: int) -> list[State]:
         if step == self._last_written[0]:
@@ -166,7 +166,8 @@ class History:
         if not is_usual:
             rows_skipped = zip(skipped, tokens, strict=True)
             checkpoint = _Checkpoint(shape, tuple(n + (token < 0) for n, token in rows_skipped))
-        self._checkpoints[step + 1 :] = (checkpoint,)
+        del self._checkpoints[step + 1 :]
+        self._checkpoints.append(checkpoint)
         self.steps = step + 1
 
     def rewind_to(self, step: int) -> None:
@@ -229,7 +230,8 @@ class History:
 
     def counts(self, row: int, wanted: Iterable[bool]) -> KnownCounts:
         """A row's counts with the prompt (True) or without it, where the history is long."""
-        length = self.length(row, self.steps)
+        if (length := self.length(row, self.steps)) + len(self.prompts[row]) <= SCAN_UP_TO:
+            return {}
         return {
             with_prompt: self._move_counts(row, with_prompt, length).table
             for with_prompt in wanted

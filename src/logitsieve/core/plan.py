@@ -154,7 +154,7 @@ def read_plans(
 ) -> tuple[Plan | list[Plan], list[Plan]]:
     """The plan of all rows or of each, and the distinct ones."""
     of_rows: Plan | list[Plan]
-    if isinstance(chain, list | tuple):
+    if isinstance(chain, (list, tuple)):
         of_rows = [plan_for(one) for one in arguments.one_for_each("chain", chain, shape)]
         plans = list(dict.fromkeys(of_rows))
     else:

@@ -91,20 +91,10 @@ def _run(
     storage, precision = _FORMATS[batch.logits.dtype]
     rows, plan = batch.size, batch.plan
     held: list[Any] = [batch, out]  # All that the table points into.
-    header = (
-        0,
-        rows,
-        _address(batch.logits),
-        batch.logits.strides[0],
-        batch.vocabulary,
-        storage,
-        wanted,
-        coins,
-        top,
-        slots,
-    )
+    logits = _address(batch.logits), batch.logits.strides[0], batch.vocabulary, storage
+    header = (0, rows, *logits, wanted, coins, top, slots)
     columns = (
-        layout.DRAW if tokens is None else tokens,
+        layout.DRAW if tokens is None else tokens if rows > 1 else tokens.item(),
         list(map(address_of_program, plan)) if isinstance(plan, list) else address_of_program(plan),
         batch.seed,
         batch.step,
@@ -121,8 +111,10 @@ def _run(
         _fill(table, header, columns)
         pool.share(functools.partial(_work, batch, precision, table, held), rows, batch.vocabulary)
     else:
-        single = [column if isinstance(column, int) else column[0] for column in columns]
-        _ONE_JOB.pack_into(table.data, 0, *header, *single)
+        try:  # Looking at each column first would show in the time of a call.
+            _ONE_JOB.pack_into(table, 0, *header, *columns)
+        except (struct.error, TypeError):
+            _fill(table, header, columns)
         _work(batch, precision, table, held)
     return table[_HEADER::_COLUMNS]
 
@@ -156,8 +148,10 @@ def _row_addresses(table: Array) -> Column:
 
 
 def _state_table(states: list[tuple[float, ...]], held: list[Any]) -> Array:
-    width = max(map(len, states))
-    held.append(np.array([state + (0.0,) * (width - len(state)) for state in states]))
+    if len(states) > 1:
+        width = max(map(len, states))
+        states = [state + (0.0,) * (width - len(state)) for state in states]
+    held.append(np.array(states))
     return held[-1]  # type: ignore[no-any-return]
 
 
@@ -168,7 +162,7 @@ def _history_columns(batch: Batch, held: list[Any]) -> tuple[Column, ...]:
     else:
         return _NO_HISTORY
     counts: Column = 0
-    if batch.counts is not None:
+    if batch.counts is not None and any(batch.counts):
         counts = _row_addresses(_counts_table(batch.counts, held))
     return (*_id_columns(batch.prompt), *_id_columns(batch.generated), counts)
 

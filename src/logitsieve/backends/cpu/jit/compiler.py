@@ -5,18 +5,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from logitsieve.backends.cpu.jit.functions import translate
+from logitsieve.backends.cpu.jit.functions import UnloadedLibrary, translate
 from logitsieve.backends.cpu.jit.linking import C_FUNCTIONS, ENTRY
 from logitsieve.backends.cpu.kernels.entry import entry_for
-
-
-class _UnloadedLibrary(JITCodeLibrary):
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
 
 
 def object_code(precision: np.dtype[Any]) -> bytes:
@@ -24,7 +18,7 @@ def object_code(precision: np.dtype[Any]) -> bytes:
         context = cpu_target.target_context
         context.refresh()
         body = translate(entry_for(precision), (types.int64,) * 3)
-        library = _UnloadedLibrary(context.codegen(), ENTRY)
+        library = UnloadedLibrary(context.codegen(), ENTRY)
         library.add_ir_module(_c_wrapper(context, body))
         library.add_linking_library(body.library)
         library.finalize()

@@ -19,12 +19,14 @@ from numba.extending import intrinsic
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class _LinkOnlyLibrary(JITCodeLibrary):
-    def _optimize_final_module(self) -> None:
-        pass
-
+class UnloadedLibrary(JITCodeLibrary):
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+class _LinkOnlyLibrary(UnloadedLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
 
 
 def translate(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:

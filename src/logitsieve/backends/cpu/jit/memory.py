@@ -24,7 +24,6 @@ from logitsieve.backends.cpu.structs import (
     Int32s,
     Int64s,
     Pointer,
-    Singles,
     Struct,
     UInt16s,
 )
@@ -100,7 +99,7 @@ def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
     return cast(Callable[[int, Any], _T], intrinsic(at))
 
 
-singles_at, doubles_at, cells_at = caster(Singles), caster(Doubles), caster_like(Cells)
+doubles_at, cells_at = caster(Doubles), caster_like(Cells)
 uint16s_at, int32s_at, int64s_at = caster(UInt16s), caster(Int32s), caster(Int64s)
 
 

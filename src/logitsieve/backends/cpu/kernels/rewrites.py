@@ -180,7 +180,7 @@ def curve(row: Row, op: Instruction, job: Job, state: float) -> int:
         low, high, chance, foot, slope = row.low, row.high, weight / total, -INF, 0.0
         if op.rule == ADAPTIVE_P:
             # Under this probability, the curve leaves a line by less than a cell's own rounding.
-            straight = 3e-5 if row.single else 1e-9
+            straight = 6e-5 if row.single else 2e-9
             foot = cell + math.log2(straight / chance) / rate
             slope = chance * (curve_at(row, op, state, straight) - start) / straight
         cell_gap, result = gap(logit_of(row, cell), top), row.spare
