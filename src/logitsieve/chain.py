@@ -22,14 +22,20 @@ NO_IDS.flags.writeable = False
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """What a stage may know besides the logits. The arrays are read-only."""
+    """What a stage may know besides the logits. The arrays are read-only.
+
+    Attributes:
+        prompt: The prompt's token ids.
+        generated: The token ids generated so far.
+        negative: The negative prompt's logits, or None if the caller gave none.
+        state: A feedback stage's own state, where None means its starting value. Other stages get
+            None.
+    """
 
     prompt: Ids = field(default_factory=lambda: NO_IDS)
     generated: Ids = field(default_factory=lambda: NO_IDS)
     negative: Floats | None = None
-    """The second row of logits, if the caller gave one."""
     state: float | None = None
-    """A feedback stage's own state; None at the start."""
 
 
 def literal(value: Any) -> str:
@@ -40,20 +46,32 @@ def literal(value: Any) -> str:
 class Stage(ABC):
     """One step of a chain. Subclass it and define `apply` to make your own.
 
-    >>> @dataclass(frozen=True)
-    ... class Within(Stage):
-    ...     gap: float
-    ...     def apply(self, logits, context):
-    ...         return np.where(logits >= logits.max() - self.gap, logits, -np.inf)
-    >>> print(Within(2.0) | Within(1.0))
-    Within(2.0) | Within(1.0)
+    Join stages into a `Chain` with `|`. Your own stages run on the reference backend.
+
+    Examples:
+        >>> @dataclass(frozen=True)
+        ... class Within(Stage):
+        ...     gap: float
+        ...     def apply(self, logits, context):
+        ...         return np.where(logits >= logits.max() - self.gap, logits, -np.inf)
+        >>> print(Within(2.0) | Within(1.0))
+        Within(2.0) | Within(1.0)
     """
 
     _tosses_coin: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, logits: Floats, context: Context) -> Floats:
-        """Take one read-only float64 row and return a row with -inf where tokens are removed."""
+        """Transform one row of logits.
+
+        Args:
+            logits: A read-only float64 row, with `-inf` for the tokens that are already removed.
+            context: The row's prompt, generated tokens and negative logits.
+
+        Returns:
+            A row of the same length, with `-inf` for each token to remove, and no NaN or `+inf`. A
+                token that was already removed stays removed, whatever value it is given.
+        """
 
     def __or__(self, other: Stage | Chain) -> Chain:
         return Chain([self]).__or__(other)
@@ -83,7 +101,13 @@ class Stage(ABC):
 class Chain:
     """Stages that apply from left to right. Build one with `|`, `parse` or `Chain(stages)`.
 
-    A chain of one stage equals that stage. The empty chain leaves the model's distribution alone.
+    A chain cannot be changed. It can be iterated, indexed and sliced like a tuple, and `str` gives
+    the text that `parse` reads. A chain of one stage equals that stage. The empty chain leaves the
+    model's distribution alone.
+
+    Args:
+        stages: Stages, or chains whose stages are spliced in. There can be 256 stages in all, and 4
+            of them can be `XTC`.
     """
 
     __slots__ = ("_plan", "_stages")
@@ -103,6 +127,7 @@ class Chain:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
+        """The stages, in the order in which they apply."""
         return self._stages
 
     def __or__(self, other: Stage | Chain) -> Chain:

@@ -23,6 +23,14 @@ _POSITIVE = Number(0, above_low=True)
 
 
 class Candidate(NamedTuple):
+    """One token in the result of `distribution`.
+
+    Attributes:
+        token: The token, as it was given.
+        probability: Its probability after the temperature and the cut, or 0 if it was removed.
+        retained: Whether the cut kept it.
+    """
+
     token: Any
     probability: float
     retained: bool
@@ -36,12 +44,22 @@ def distribution(
     k: int = 1,
     p: float = 1.0,
 ) -> list[Candidate]:
-    """Rank `(token, logit)` pairs and apply "greedy", "top-k" or "top-p" after the temperature.
+    """Rank candidate tokens, and give their probabilities after a temperature and one cut.
 
-    All candidates come back, by falling logit, with equal logits in the order given.
+    Args:
+        candidates: `(token, logit)` pairs, or a mapping from token to logit. Logits must be finite.
+        strategy: The cut to make: "greedy", "top-k" or "top-p".
+        temperature: What the logits are divided by before the cut, above 0.
+        k: How many tokens "top-k" keeps, at least 1.
+        p: The probability mass that the tokens kept by "top-p" must reach, in (0, 1].
 
-    >>> [round(c.probability, 4) for c in distribution({"the": 4, "a": 3, "our": 2}, "top-k", k=2)]
-    [0.7311, 0.2689, 0.0]
+    Returns:
+        Every candidate, from the highest logit down, with equal logits in the order given.
+
+    Examples:
+        >>> ranked = distribution({"the": 4, "a": 3, "our": 2}, "top-k", k=2)
+        >>> [round(c.probability, 4) for c in ranked]
+        [0.7311, 0.2689, 0.0]
     """
     cuts = {
         "greedy": Greedy(),
@@ -65,12 +83,20 @@ def distribution(
 def sample_with_seed(ranked: Iterable[Candidate], seed: int) -> Any:
     """Pick a token from the result of `distribution` with one step of a toy generator.
 
-    It is for traces that can be followed on paper, not for generating: nearby seeds give nearly
-    the same number, so here seeds 0 to 999 all give "the".
+    It is for traces that can be followed on paper, not for generating text. Nearby seeds give
+    nearly the same number, so in the example seeds 0 to 999 all give "the".
 
-    >>> ranked = distribution({"the": 4, "a": 3, "our": 2, "this": 1, "one": 0}, "top-k", k=3)
-    >>> {sample_with_seed(ranked, seed) for seed in range(1000)}
-    {'the'}
+    Args:
+        ranked: The candidates. At least one must have a probability above 0.
+        seed: An integer in `[0, 2**32)`.
+
+    Returns:
+        The `token` of the candidate picked.
+
+    Examples:
+        >>> ranked = distribution({"the": 4, "a": 3, "our": 2, "this": 1, "one": 0}, "top-k", k=3)
+        >>> {sample_with_seed(ranked, seed) for seed in range(1000)}
+        {'the'}
     """
     seed = Count(0, 2**32 - 1).check("seed", seed)
     shares = [
@@ -98,12 +124,23 @@ def typical_top_k_filtering(
 ) -> Any:
     """Divide logits by the temperature, and set all but the most typical tokens to `filter_value`.
 
-    `top_k` keeps that many of the most typical tokens, and any that tie with the last. `top_p`
-    then keeps them through the first at which their mass exceeds it. Either is off at 0.
-    The result has the shape, kind and dtype of `logits`.
+    A token is the more typical, the nearer its surprise, `-log p`, is to the entropy.
 
-    >>> typical_top_k_filtering([4.0, 3.0, 2.0, 1.0, 0.0], top_p=0.2, filter_value=-99)
-    [-99.0, 3.0, -99.0, -99.0, -99.0]
+    Args:
+        logits: A NumPy array, torch tensor or list with shape `(..., V)`. It is never modified.
+        top_k: Keep this many of the most typical tokens, and any that tie with the last. 0 is off.
+        top_p: Of those, keep the fewest most typical that hold more than this share of their
+            probability, in [0, 1]. Ties go to the lower ids. 0 is off.
+        temperature: What the logits are divided by before both cuts, above 0.
+        min_tokens_to_keep: The fewest tokens that `top_p` leaves. It does not raise `top_k`.
+        filter_value: The logit for removed tokens. If the dtype cannot hold it, they get `-inf`.
+
+    Returns:
+        The filtered logits, with the type, shape and dtype of `logits`.
+
+    Examples:
+        >>> typical_top_k_filtering([4.0, 3.0, 2.0, 1.0, 0.0], top_p=0.2, filter_value=-99)
+        [-99.0, 3.0, -99.0, -99.0, -99.0]
     """
     top_k, top_p = Count(0).check("top_k", top_k), Number(0, 1).check("top_p", top_p)
     temperature = _POSITIVE.check("temperature", temperature)

@@ -19,21 +19,22 @@ if TYPE_CHECKING:
 
 
 class PreparedBatch:
-    """Rows that each hold a request: its chain, seed, step, history and state.
+    """A batch on a GPU, in which each row holds a request's chain, seed, step, history and state.
 
     `sample` and `draw` copy nothing from the host and never wait for the device, so they can be
-    captured in a CUDA graph. A replay sees every change made to the rows since. A row that is
-    clear, or has no valid token, gives -1 and does not move on.
+    captured in a CUDA graph. A replay sees every change made to the rows since the capture. A row
+    that is clear, or has no valid token, gives -1 and does not advance.
 
     Args:
         size: How many rows there are. All start clear.
         vocabulary: How many logits a row has.
-        history: The most tokens, prompt included, that a row may hold if its chain reads them.
-            Past that it gives -1.
-        room_for: Chains as demanding as any to come, where the default room is too little. That
-            has 32 stages, 8 of them feedback, and 256 named ids, but not `TailFree`, `AdaptiveP`
-            or `Guidance`, which need scratch memory the size of a row.
-        device: By default, the current CUDA device.
+        history: The most tokens, prompt included, that a row may hold if its chain reads them. Past
+            that the row gives -1. At 0, such chains are refused.
+        room_for: Chains to reserve memory for, at least as large as any that rows will be given. By
+            default a chain can have 32 stages, 8 of them feedback stages, and name 256 token ids.
+            It cannot have `TailFree`, `AdaptiveP` or `Guidance`, which need scratch memory the size
+            of a row.
+        device: The device that holds the batch. By default, the current CUDA device.
     """
 
     def __init__(
@@ -71,7 +72,18 @@ class PreparedBatch:
         generated: Any = (),
         state: Any = None,
     ) -> None:
-        """Put a request in a row. The arguments are those of `logitsieve.sample` for one row."""
+        """Put a new or resumed request in a row, replacing whatever the row held.
+
+        Args:
+            row: The row's index, from 0.
+            chain: A stage, a chain or its text, with built-in stages only.
+            seed: An integer in `[0, 2**64)`. None takes a fresh random seed.
+            step: The position in the seed's random stream. By default, the length of `generated`.
+            lane: Which of the seed's independent random streams to use.
+            prompt: The prompt's token ids.
+            generated: The token ids generated so far.
+            state: The feedback stages' state, from the `state` method. None starts them afresh.
+        """
         row, plan = self._row(row), self._plan(chain)
         prompt, generated = self._ids("prompt", prompt), self._ids("generated", generated)
         counters = [
@@ -84,29 +96,65 @@ class PreparedBatch:
         self._table.write(row, plan, stream, prompt, generated, start)
 
     def set_chain(self, row: int, chain: ChainLike) -> None:
-        """Change only a row's chain. Its state starts again if the feedback stages are others."""
+        """Change a row's chain, keeping its seed, step and history.
+
+        The feedback state is kept if the new chain has the same kinds of feedback stage in the same
+        order, whatever their parameters. Otherwise it is reset.
+
+        Args:
+            row: The index of a row that holds a request.
+            chain: A stage, a chain or its text, with built-in stages only.
+        """
         self._table.change_chain(self._row(row), self._plan(chain))
 
     def clear_row(self, row: int) -> None:
+        """End a row's request. The row gives -1 until `set_row` fills it again.
+
+        Args:
+            row: The row's index, from 0.
+        """
         self._table.clear(self._row(row))
 
     def state(self, row: int) -> State:
-        """A row's feedback state, to give to `set_row` later. This waits for the device."""
+        """Return a row's feedback state, to give to `set_row` later. This waits for the device.
+
+        Args:
+            row: The index of a row that holds a request.
+        """
         return self._table.state(self._row(row))
 
     def sample(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
     ) -> Any:
-        """Draw a token for each line of `logits`, and move its row on.
+        """Draw a token for each line of `logits`, and advance its row's step, history and state.
 
-        Line i belongs to row i, or to `rows[i]`: a tensor of distinct rows, with -1 for none.
+        Args:
+            logits: Shape `(n, vocabulary)` with n from 1 to `size`, on the batch's device.
+            rows: A tensor of n distinct row indices, saying which row each line of `logits` belongs
+                to. -1 skips a line. By default, line i belongs to row i.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+
+        Returns:
+            A tensor of n token ids, on the batch's device.
         """
         return self._table.sample(logits, rows, mask, negative)
 
     def draw(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
     ) -> Draw:
-        """Like `sample`, with the log-probabilities. The state stays in the rows."""
+        """Draw and record tokens as `sample` does, and also return their log-probabilities.
+
+        Args:
+            logits: Shape `(n, vocabulary)` with n from 1 to `size`, on the batch's device.
+            rows: A tensor of n distinct row indices, saying which row each line of `logits` belongs
+                to. -1 skips a line. By default, line i belongs to row i.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+
+        Returns:
+            A `Draw` with `token`, `logprob` and `raw_logprob`. The state stays in the rows.
+        """
         return self._table.draw(logits, rows, mask, negative)
 
     def _row(self, row: int) -> int:

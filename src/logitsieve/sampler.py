@@ -26,16 +26,25 @@ from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned, take_format_
 class Sampler(Versioned):
     """Draws token after token, keeping the step, the history and any feedback state.
 
-    It serves one sequence or a batch, whose size is fixed by the first step that it records.
-    The arguments are those of `sample`. One sampler is for one thread at a time. A step that fails
-    or is interrupted is recorded whole or not at all.
+    It serves one sequence or a batch, whose size is fixed by the first step that it records. Use it
+    from one thread at a time. A step that fails or is interrupted is recorded whole or not at all.
+    `sample` describes in full the arguments of the sampler and its methods.
 
-    >>> sampler = Sampler("FrequencyPenalty(9) | Greedy()", seed=7)
-    >>> [sampler([3.0, 2.0, 1.0]) for _ in range(3)]
-    [0, 1, 2]
-    >>> sampler.rewind(2)
-    >>> sampler.generated
-    [0]
+    Args:
+        chain: A stage, a chain or its text, or a list with one for each row.
+        seed: An integer in `[0, 2**64)`, or one for each row. None takes a random seed, once.
+        prompt: The prompt's token ids, for all rows or for each.
+        lane: Which of the seed's independent random streams to use, or one for each row.
+        backend: "auto", "cpu", "gpu" or "reference".
+        on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
+
+    Examples:
+        >>> sampler = Sampler("FrequencyPenalty(9) | Greedy()", seed=7)
+        >>> [sampler([3.0, 2.0, 1.0]) for _ in range(3)]
+        [0, 1, 2]
+        >>> sampler.rewind(2)
+        >>> sampler.generated
+        [0]
     """
 
     def __init__(
@@ -62,11 +71,12 @@ class Sampler(Versioned):
 
     @property
     def chain(self) -> Chain | list[Chain]:
+        """The chain in use, or a list with one for each row."""
         return copy.copy(self._chain) if isinstance(self._chain, list) else self._chain
 
     @property
     def seed(self) -> int | list[int]:
-        """The seed in use, also when it came from fresh entropy."""
+        """The seed in use, even if none was given, or a list with one for each row."""
         return self._seed if isinstance(self._seed, int) else self._seed.tolist()
 
     @property
@@ -77,20 +87,29 @@ class Sampler(Versioned):
 
     @property
     def generated(self) -> list[Any]:
-        """The tokens recorded; for a batch, a list for each row."""
+        """The token ids recorded so far; for a batch, a list for each row."""
         history = self._history.caught_up()
         rows = [history.generated(row).tolist() for row in range(history.size)]
         return rows if history.shape or not rows else rows[0]
 
     @property
     def state(self) -> State | list[State] | None:
-        """The feedback state, as `draw` gives it. None before the first step."""
+        """The feedback stages' state, as `draw` returns it. It is None before the first step."""
         history = self._history.caught_up()
         states = list(history.states(history.steps))
         return None if not history.steps else states if history.shape else states[0]
 
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
-        """Draw a token for each row, and record it."""
+        """Draw a token for each row, and record it.
+
+        Args:
+            logits: The model's logits, with shape `(..., V)`.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+
+        Returns:
+            Token ids, as `sample` returns them.
+        """
         history = self._history
         if (
             history.size == 1
@@ -107,19 +126,42 @@ class Sampler(Versioned):
         return backend_for(request).sample(request)
 
     def draw(self, logits: Any, *, mask: Any = None, negative: Any = None, top: int = 0) -> Draw:
-        """Like calling the sampler, with the result of `logitsieve.draw`."""
+        """Draw and record a token for each row, and return a `Draw` with its log-probabilities.
+
+        Args:
+            logits: The model's logits, with shape `(..., V)`.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+            top: How many of the likeliest tokens after the chain to report as well.
+        """
         request = self._request(logits, mask, negative)
         return backend_for(request).draw(request, checked_top(top))
 
     def probs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
-        """The distribution of the next draw. Nothing is recorded."""
+        """Return the distribution of the next draw. Nothing is recorded.
+
+        Args:
+            logits: The model's logits, with shape `(..., V)`.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+        """
         request = self._request(logits, mask, negative)
         return backend_for(request).logprobs(request, exponentiate=True)
 
     def explain(
         self, logits: Any, *, mask: Any = None, negative: Any = None, tokenizer: Any = None
     ) -> Explanation | list[Explanation]:
-        """What each stage will do in the next draw. Nothing is recorded."""
+        """Say what each stage will do in the next draw. Nothing is recorded.
+
+        Args:
+            logits: The model's logits, with shape `(..., V)`.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+            tokenizer: Gives tokens their text: a tokenizer, or a list or mapping from id to text.
+
+        Returns:
+            An `Explanation`, or for a batch a list with one for each row.
+        """
         return explain_request(self._request(logits, mask, negative), tokenizer)
 
     def accept(
@@ -131,10 +173,17 @@ class Sampler(Versioned):
         negative: Any = None,
         state: Any = None,
     ) -> None:
-        """Record a token that was chosen elsewhere, or one for each row.
+        """Record a token that was chosen elsewhere, as one step.
 
-        Feedback state moves only if `logits` are given and the chain kept the token, or if `state`
-        says where it is to move.
+        The feedback stages' state stays as it is unless `logits` or `state` is given.
+
+        Args:
+            token: A token id, or one for each row. With `on_invalid="flag"`, -1 skips a row.
+            logits: The logits that the token was chosen from. The feedback stages then learn from
+                the token as if it had been drawn, unless the mask or the chain removed it.
+            mask: The tokens that were allowed. It is used only with `logits`.
+            negative: The negative prompt's logits, for `Guidance`. It is used only with `logits`.
+            state: The state to have after this step. It cannot be given together with `logits`.
         """
         given = to_numpy(token, "token")
         if logits is not None:
@@ -155,17 +204,21 @@ class Sampler(Versioned):
         history.record(shape, tokens.tolist(), states)
 
     def rewind(self, n: int = 1) -> None:
-        """Take back the last `n` steps. Drawing again gives the same tokens."""
+        """Take back the latest steps. Drawing again from the same logits gives the same tokens.
+
+        Args:
+            n: How many steps to take back, from 0 to `step`.
+        """
         if n := Count(0, self.step).check("rewind: n", n):
             history = self._history.caught_up()
             history.rewind_to(history.steps - n)
 
     def reset(self) -> None:
-        """Go back to the prompt. The seed stays."""
+        """Take back every step, leaving only the prompt. The seed stays the same."""
         self._history = History(self._history.prompt, self._chain)
 
     def copy(self) -> Self:
-        """An independent sampler at the same point."""
+        """Return an independent sampler with the same seed, history and state."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _history=self._history.caught_up().copy())
         return twin

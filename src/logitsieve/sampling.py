@@ -32,30 +32,50 @@ def sample(
     backend: BackendName = "auto",
     on_invalid: OnInvalid = "raise",
 ) -> Any:
-    """Draw a token for each row of `logits`, which has shape `(..., V)` and is never modified.
+    """Apply a chain to each row of logits, and draw a token from what is left.
 
-    The same seed and step give the same noise, so a loop must advance `step` (or `generated`,
-    whose length is its default). `Sampler` does that for you.
+    Nothing is remembered between calls. The same seed and step give the same random numbers, so a
+    loop must advance `step` or `generated`. `Sampler` does that for you.
 
     Args:
-        logits: A NumPy array, torch tensor or list. `-inf` means masked.
-        chain: A stage, a chain or its text, or a list with one for each row.
-        seed: An integer in `[0, 2**64)`, or one for each row. None takes fresh entropy.
-        step: How many tokens were generated before this one, or one for each row.
-        lane: Picks one of a seed's independent streams. By default, row i of a batch with one
-            seed has lane i, and a row with its own seed has lane 0.
-        prompt, generated: Token ids, for all rows or for each. In a 2-D array, -1 is padding.
-        state: What the last `draw` returned, for feedback stages.
-        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
-        negative: The second set of logits, for `Guidance`.
-        backend: "auto", "reference", "cpu" or "gpu". A named backend runs or raises.
-        on_invalid: "flag" gives token -1 for a bad row, in place of an error.
+        logits: A NumPy array, torch tensor or list with shape `(..., V)`, for a vocabulary of V
+            tokens, in float64, float32, float16 or bfloat16. `-inf` masks a token. The logits are
+            never modified.
+        chain: A stage, a chain or its text, or a list with one for each row. The empty chain, `""`,
+            samples the model's own distribution.
+        seed: An integer in `[0, 2**64)`, or one for each row. None takes a fresh seed from the
+            operating system, and touches no global generator.
+        step: The position in the seed's random stream: an integer in `[0, 2**32)`, or one for each
+            row. By default it is the length of the row's `generated`.
+        lane: Which of the seed's independent random streams to use: an integer in `[0, 2**32)`, or
+            one for each row. By default, row i of a batch with one seed has lane i, and a row with
+            its own seed has lane 0.
+        prompt: The prompt's token ids, for stages that read the history. A flat list applies to
+            every row. For one history in each row, give a list of lists of any lengths, or a 2-D
+            array or tensor padded with -1.
+        generated: The token ids generated so far, in the same forms as `prompt`.
+        state: The state of the feedback stages, such as `Mirostat`, from the last `draw`. It is a
+            tuple with a number for each such stage, or a list with a tuple or None for each row.
+            None starts them afresh.
+        mask: The tokens allowed before the first stage, for all rows or for each. A row is V
+            booleans, or int32 words with token t at bit `t % 32` of word `t // 32`. In a list of
+            rows, None allows every token.
+        negative: The negative prompt's logits, for all rows or for each. `Guidance` needs them.
+        backend: "cpu" is the Numba kernel, "gpu" the Triton kernels, and "reference" plain NumPy in
+            float64. A named backend runs or raises. "auto" takes the GPU for a CUDA tensor, the
+            reference for your own stages and for lists with up to 1,024 logits in a row, and
+            otherwise the CPU.
+        on_invalid: What to do with a row that holds NaN or `+inf`, or has no token left. "raise"
+            raises a `ValueError`. "flag" gives that row token -1 and samples the others, and does
+            the same for a row whose history is a tensor with an id outside the vocabulary.
 
     Returns:
-        Token ids of the caller's kind, on the caller's device; an `int` for one NumPy row.
+        Token ids with shape `(...)`. For a tensor they are a tensor on the same device. Otherwise
+            they are a NumPy array, or an `int` for a single row.
 
-    >>> sample([2.0, 1.9, -1.0], "TopK(2) | Temperature(0.8)", seed=7, step=3)
-    0
+    Examples:
+        >>> sample([2.0, 1.9, -1.0], "TopK(2) | Temperature(0.8)", seed=7, step=3)
+        0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
     bare = prompt is generated is NOTHING and lane is state is mask is negative is None
@@ -87,15 +107,34 @@ def draw(
     backend: BackendName = "auto",
     on_invalid: OnInvalid = "raise",
 ) -> Draw:
-    """Like `sample`, with the token's log-probabilities and the next state.
+    """Draw tokens as `sample` does, and also return their log-probabilities and the next state.
 
-    `top=n` adds the n likeliest tokens after the chain.
+    `sample` describes the arguments in full.
 
-    >>> result = draw([2.0, 1.9, -1.0], "TopK(2)", seed=7, step=3, top=2)
-    >>> result.token, round(result.logprob, 3), round(result.raw_logprob, 3)
-    (0, -0.644, -0.67)
-    >>> result.top_tokens
-    array([0, 1])
+    Args:
+        logits: The model's logits, with shape `(..., V)`.
+        chain: A stage, a chain or its text, or a list with one for each row.
+        seed: An integer in `[0, 2**64)`, or one for each row. None takes a fresh random seed.
+        step: The position in the seed's random stream. By default, the length of `generated`.
+        lane: Which of the seed's independent random streams to use, or one for each row.
+        prompt: The prompt's token ids, for all rows or for each.
+        generated: The token ids generated so far, for all rows or for each.
+        state: The feedback stages' state, from the last `draw`. None starts them afresh.
+        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+        negative: The negative prompt's logits, for `Guidance`.
+        top: How many of the likeliest tokens after the chain to report as well.
+        backend: "auto", "cpu", "gpu" or "reference".
+        on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
+
+    Returns:
+        A `Draw`. If the chain has feedback stages, pass its `state` to the next call.
+
+    Examples:
+        >>> result = draw([2.0, 1.9, -1.0], "TopK(2)", seed=7, step=3, top=2)
+        >>> result.token, round(result.logprob, 3), round(result.raw_logprob, 3)
+        (0, -0.644, -0.67)
+        >>> result.top_tokens
+        array([0, 1])
     """
     flag = wants_flags(on_invalid)
     request = Request(
@@ -115,10 +154,27 @@ def probs(
     negative: Any = None,
     backend: BackendName = "auto",
 ) -> Any:
-    """The distribution that `sample` draws from: float64 for float64 or a list, else float32.
+    """Return the distribution that `sample` draws from.
 
-    >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
-    array([0.525, 0.475, 0.   ])
+    For an `XTC` that acts on only some steps, this is the exact mixture of both outcomes. `sample`
+    describes the arguments in full.
+
+    Args:
+        logits: The model's logits, with shape `(..., V)`.
+        chain: A stage, a chain or its text, or a list with one for each row.
+        prompt: The prompt's token ids, for all rows or for each.
+        generated: The token ids generated so far, for all rows or for each.
+        state: The feedback stages' state, from the last `draw`. None starts them afresh.
+        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+        negative: The negative prompt's logits, for `Guidance`.
+        backend: "auto", "cpu", "gpu" or "reference".
+
+    Returns:
+        Probabilities shaped like `logits`, in float64 for float64 or a list, otherwise float32.
+
+    Examples:
+        >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
+        array([0.525, 0.475, 0.   ])
     """
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
@@ -137,10 +193,26 @@ def logprobs(
     negative: Any = None,
     backend: BackendName = "auto",
 ) -> Any:
-    """The logarithm of `probs`. It is -inf exactly where a token was removed.
+    """Return the natural logarithm of `probs`, which is `-inf` exactly where a token was removed.
 
-    >>> logprobs([2.0, 1.9, -1.0], "TopK(2)").round(3)
-    array([-0.644, -0.744,   -inf])
+    `sample` describes the arguments in full.
+
+    Args:
+        logits: The model's logits, with shape `(..., V)`.
+        chain: A stage, a chain or its text, or a list with one for each row.
+        prompt: The prompt's token ids, for all rows or for each.
+        generated: The token ids generated so far, for all rows or for each.
+        state: The feedback stages' state, from the last `draw`. None starts them afresh.
+        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+        negative: The negative prompt's logits, for `Guidance`.
+        backend: "auto", "cpu", "gpu" or "reference".
+
+    Returns:
+        Log-probabilities shaped like `logits`, in float64 for float64 or a list, otherwise float32.
+
+    Examples:
+        >>> logprobs([2.0, 1.9, -1.0], "TopK(2)").round(3)
+        array([-0.644, -0.744,   -inf])
     """
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state

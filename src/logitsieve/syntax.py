@@ -23,12 +23,19 @@ _EXCERPT = 40
 
 
 def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
-    """Read a chain from its text. `stages` are your own classes that the text may name.
+    """Read a chain from its text, which is written as in Python but never evaluated.
 
-    Names ignore case, `_` and `-`. Text may span lines and hold `#` comments.
+    Args:
+        text: Stages joined by `|`, in up to 1 MB. Names ignore case, `_` and `-`. The text may span
+            lines and hold `#` comments.
+        stages: Your own subclasses of `Stage`, so that the text can name them.
 
-    >>> parse("top_k(40) | min-p(0.05)")
-    TopK(40) | MinP(0.05)
+    Raises:
+        ValueError: If the text is not a valid chain. The message points at the mistake.
+
+    Examples:
+        >>> parse("top_k(40) | min-p(0.05)")
+        TopK(40) | MinP(0.05)
     """
     if not isinstance(text, str):
         raise TypeError(f"chain text must be a str, not {type(text).__name__}")

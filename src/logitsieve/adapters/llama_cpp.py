@@ -1,6 +1,8 @@
 """A drop-in `llama_cpp.Llama` that draws with a chain and a seed.
 
+```python
 llama = Llama("model.gguf", chain="MinP(0.1) | Temperature(0.8)", seed=7)
+```
 """
 
 import contextlib
@@ -81,10 +83,16 @@ def _keep_both_processors(given: dict[str, Any]) -> None:
 
 
 class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
-    """Takes all of `llama_cpp.Llama`'s arguments, and `chain`.
+    """A `llama_cpp.Llama` that draws its tokens with a chain.
 
-    The completion methods take `chain` too, and their `chain` and `seed` override these. With no
-    chain at all, the library's own sampling arguments are turned into the chain that they mean.
+    The completion methods take `chain` too, and a call's `chain` and `seed` override the model's.
+    With a chain, the library's own sampling arguments, such as `temperature`, are unused and cause
+    a warning. With no chain at all, they are turned into the chain that they mean.
+
+    Args:
+        *args: The positional arguments of `llama_cpp.Llama`.
+        chain: A stage, a chain or its text. It may name text, but cannot have `Guidance`.
+        **kwargs: The keyword arguments of `llama_cpp.Llama`, including `seed`.
     """
 
     _request: _Request | None = None
@@ -100,6 +108,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
 
     @property
     def chain(self) -> Chain | None:
+        """The chain for calls that give none, with its text turned into ids. It can be assigned."""
         return self._chain
 
     @chain.setter
@@ -107,33 +116,66 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
         self._chain = None if chain is None else self._resolved(chain)
 
     create_completion = _with_chain(llama_cpp.Llama.create_completion)
+    """Complete a prompt as the library does, with an optional `chain=` for this call."""
     create_chat_completion = _with_chain(llama_cpp.Llama.create_chat_completion)
+    """Reply to a chat as the library does, with an optional `chain=` for this call."""
     __call__ = _with_chain(llama_cpp.Llama.__call__)
+    """The same as `create_completion`."""
 
     def set_seed(self, seed: int) -> None:
+        """Set the seed for calls that give none.
+
+        Args:
+            seed: The new seed. `llama_cpp.LLAMA_DEFAULT_SEED` gives each text a fresh one.
+        """
         super().set_seed(seed)
         if self._request is None:  # Else it is the library, making up a seed for a completion.
             self._own_seed = seed
 
     def reset(self) -> None:
+        """Clear the model's context, so that the next `sample` starts a new text at step 0."""
         super().reset()
         self._text, self._is_token[:] = None, False
 
     def load_state(self, state: Any) -> None:
+        """Restore the model's context. The next `sample` starts a new text with it as the prompt.
+
+        Args:
+            state: What `save_state` returned.
+        """
         super().load_state(state)
         self._text, self._is_token = None, (self.input_ids >= 0) & (self.input_ids < self.n_vocab())
 
     def eval(self, tokens: Sequence[int]) -> None:
+        """Run the model on more tokens, which become part of the history that the chain sees.
+
+        Args:
+            tokens: The token ids to add to the context.
+        """
         self._is_token[self.n_tokens : self.n_tokens + len(tokens)] = True
         super().eval(tokens)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Yield token ids drawn with the chain. This starts a new text, unless `reset=False`.
+
+        Args:
+            *args: The positional arguments of `llama_cpp.Llama.generate`.
+            **kwargs: Its keyword arguments.
+        """
         if _GENERATE.bind(self, *args, **kwargs).arguments.get("reset", True):
             self._text = None
         return super().generate(*args, **kwargs)
 
     def sample(self, *args: Any, **kwargs: Any) -> int:
-        """Draw the next token. A context that goes on from the last one is the same text."""
+        """Draw the next token with the chain, after any `logits_processor` and `grammar`.
+
+        If the context continues the one last sampled from, the step and the history carry on.
+        Otherwise a new text starts, with the context as its prompt.
+
+        Args:
+            *args: The positional arguments of `llama_cpp.Llama.sample`.
+            **kwargs: Its keyword arguments.
+        """
         given = _SAMPLE.bind(self, *args, **kwargs).arguments if args else kwargs
         index = self.n_tokens - 1 if given.get("idx") is None else given["idx"]
         context, grammar = self.input_ids[: index + 1], given.get("grammar")

@@ -59,13 +59,25 @@ def sample(
 ) -> Any:
     """Give every rank the tokens that `logitsieve.sample` would draw from the whole rows.
 
-    Args:
-        part: This rank's slice of the last axis. The slices are in rank order, of any widths.
-        group: A `torch.distributed` group, all of whose ranks make this call.
-        negative: The same slice of the negative logits, or all of them.
+    Every argument but `part` and `negative` must be the same on all ranks, and ids and masks span
+    the whole vocabulary. What raises on one rank raises on all. `logitsieve.sample` describes the
+    arguments in full.
 
-    The other arguments are the same on every rank, and ids and masks span the whole vocabulary.
-    With no seed, rank 0 picks one. What raises on one rank raises on all.
+    Args:
+        part: This rank's slice of the logits' last axis. Slices are in rank order, of any widths.
+        chain: A stage, a chain or its text, or a list with one for each row.
+        group: The `torch.distributed` group, all of whose ranks make this call. None is the default
+            group.
+        seed: An integer in `[0, 2**64)`, or one for each row. With None, rank 0 picks one.
+        step: The position in the seed's random stream. By default, the length of `generated`.
+        lane: Which of the seed's independent random streams to use, or one for each row.
+        prompt: The prompt's token ids, for all rows or for each.
+        generated: The token ids generated so far, for all rows or for each.
+        state: The feedback stages' state, from the last `draw`. None starts them afresh.
+        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+        negative: The negative prompt's logits, for `Guidance`: this rank's slice, or whole rows.
+        backend: "auto", "cpu", "gpu" or "reference".
+        on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
     """
     ranks = _Ranks(group)
     with ranks.agreeing(np.zeros(5, np.uint64), *_BAD_ARGUMENT) as (mine, said):

@@ -1,6 +1,8 @@
 """Make transformers' `generate` and `pipeline` draw with a chain and a seed.
 
+```python
 output = model.generate(**inputs, **generate_kwargs("TopP(0.9)", seed=7))
+```
 """
 
 import functools
@@ -66,14 +68,23 @@ def generate_kwargs(
     negative: Callable[[Any], Any] | None = None,
     backend: BackendName = "auto",
 ) -> dict[str, Any]:
-    """All that `generate` or a pipeline must be given so that only `chain` decides the tokens.
+    """Return the arguments that make `generate` or a pipeline draw with `chain` and nothing else.
+
+    Beam search is refused. `logitsieve.sample` describes the arguments that it shares in full.
 
     Args:
-        chain, seed, lane, backend: As for `sample`. With no seed, each prompt gets a fresh one.
-        attention_mask: For a padded batch, so that padding is left out of the history.
-            Pass it to `generate` as well.
-        negative: For `Guidance`: a function from the tokens generated so far, a tensor of shape
+        chain: A stage, a chain or its text, or a list with one for each row.
+        seed: An integer in `[0, 2**64)`, or one for each row. With None, each prompt gets its own.
+        lane: Which of the seed's independent random streams to use, or one for each row.
+        attention_mask: The mask of a padded batch, so that padding is left out of the history. Pass
+            it to `generate` as well.
+        negative: For `Guidance`, a function from the tokens generated so far, a tensor of shape
             `(batch, steps)`, to the negative prompt's next logits.
+        backend: "auto", "cpu", "gpu" or "reference".
+
+    Returns:
+        Keyword arguments, all of which must be passed on. They hold a logits processor that draws
+            the token, and values that turn off the sampling in the model's generation config.
     """
     processor = ChainProcessor(chain, seed, lane, attention_mask, negative, backend)
     known = vars(transformers.GenerationConfig())  # `generate` refuses names that it lacks.

@@ -1,6 +1,8 @@
 """A logits processor for vLLM's V2 model runner, which draws with each request's own chain.
 
+```sh
 vllm serve MODEL --logits-processors logitsieve.adapters.vllm:ChainProcessor
+```
 
 Steps and histories are worked out from vLLM's own tensors, so the host need not wait for them.
 """
@@ -81,7 +83,16 @@ def _read_request(params: Any) -> _Request | None:
 
 
 class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,misc]
-    """Leaves only the drawn token finite, so vLLM's temperature and cuts have nothing to do."""
+    """Draws each request's token with its own chain, and leaves only that token's logit finite.
+
+    A request gives its chain's text as `logitsieve_chain`, and may give `logitsieve_seed`, in
+    `vllm_xargs` or `SamplingParams.extra_args`. vLLM's own temperature and cuts then have no effect
+    on it. Other requests are left alone. vLLM makes the processor and calls its methods.
+
+    Args:
+        vllm_config: The engine's configuration.
+        req_states: vLLM's table of running requests, which holds their tokens and lengths.
+    """
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._engine, slots, device = req_states, req_states.max_num_reqs, req_states.device
@@ -100,9 +111,23 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
+        """Raise a `ValueError` for a request whose chain or seed cannot be served.
+
+        A chain must parse, name no text, and have no `Guidance` and at most 8 feedback stages.
+        vLLM's own three penalties must be off, since they would act before the chain.
+
+        Args:
+            sampling_params: The request's `SamplingParams`.
+        """
         _read_request(sampling_params)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        """Take note of a new or resumed request, and return whether it asks for a chain.
+
+        Args:
+            req_idx: The request's slot in vLLM's table.
+            sampling_params: The request's `SamplingParams`.
+        """
         # vLLM has not yet written the newcomer's tokens, so the last request's are still there.
         if past := self._past_of(req_idx):
             self._departed.append(
@@ -138,10 +163,18 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         return None
 
     def apply_staged_writes(self) -> None:
+        """Restore the feedback state of resumed requests, once vLLM has written their tokens."""
         while self._resumed:
             self._restore(self._resumed.pop())
 
     def apply(self, logits: Any, ctx: Any) -> Any:
+        """Draw for each row that has a chain, and set the row to `-inf` except at the token drawn.
+
+        Args:
+            logits: A row for each request and each draft token. It is changed in place and
+                returned.
+            ctx: vLLM's description of the batch, which gives each row's request and position.
+        """
         slots = ctx.idx_mapping_np
         self._lengths[slots] = ctx.seq_lens_upper_bound_np[: len(slots)]
         drafts = np.zeros(len(slots), np.int64)

@@ -17,21 +17,26 @@ FLAGGED = -1
 
 @dataclass(frozen=True)
 class Draw:
-    """A token for each row, with its probabilities and the state to pass to the next call.
+    """A token for each row, with its log-probabilities and the state to pass to the next call.
 
-    For one NumPy row the first three fields are plain numbers. A row flagged as invalid has
-    token -1, log-probabilities of NaN and the state that it came with.
+    For a single row that is not a tensor, the first three fields are plain numbers. A row flagged
+    as invalid has token -1, log-probabilities of NaN and the state that it came with.
+
+    Attributes:
+        token: The token id, as `sample` returns it.
+        logprob: The token's log-probability after the mask and the chain, as `logprobs` gives it.
+        raw_logprob: The token's log-probability under the model alone.
+        state: A tuple with a number for each feedback stage; for a batch, a list of such tuples.
+        top_tokens: With `top=n`, the ids of the `min(n, V)` likeliest tokens after the chain, best
+            first, padded with -1 if fewer are left. Otherwise None.
+        top_logprobs: The log-probabilities of `top_tokens`, padded with `-inf`, or None.
     """
 
     token: Any
     logprob: Any
-    """The token's value in `logprobs`."""
     raw_logprob: Any
-    """The token's log-probability under the model alone, before the mask and the chain."""
     state: Any
-    """A tuple with a number for each feedback stage; for a batch, a list with one for each row."""
     top_tokens: Any = None
-    """With `top=n`, the n likeliest tokens after the chain, best first; -1 where fewer survive."""
     top_logprobs: Any = None
 
 

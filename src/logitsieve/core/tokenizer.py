@@ -16,15 +16,22 @@ _REMEMBERED_BREAKERS = 64
 
 
 def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
-    """Give the stages that name text their token ids.
+    """Replace the text in a chain's `Ban` and `DRY` stages with token ids.
 
-    `tokenizer` is a transformers tokenizer, or any object with `len()`, `decode(ids)` and
-    `encode(text, add_special_tokens=False)`.
-
-    - `Ban(["word"])` bans the last token of the word as the tokenizer spells it, with and without
-      a space before it. A model can still spell it with other tokens.
+    - `Ban(["word"])` bans the last token of the word, after the word's other tokens. It covers the
+      tokenizer's spelling with and without a space before it. A model can still spell the word with
+      other tokens.
     - `DRY(..., breakers=["text"])` follows llama.cpp. Every token that contains the text is a
-      breaker. So is each token that ends with the text's start, followed by the rest of it.
+      breaker. So is a token that ends with the start of the text, when the rest of it follows. The
+      text is limited to 40 bytes.
+
+    Args:
+        chain: A stage, a chain or its text.
+        tokenizer: A transformers tokenizer, or any object with `len()`, `decode(ids)` and
+            `encode(text, add_special_tokens=False)`.
+
+    Returns:
+        A new chain that names only token ids.
     """
     return TokenTexts(tokenizer).resolve(chain)
 

@@ -37,12 +37,29 @@ def explain(
 ) -> Any:
     """Say what each stage does in the draw that `sample` makes with the same arguments.
 
-    Returns an `Explanation`, or for a batch a list with one for each row. `tokenizer` adds the
-    tokens' text: it is a transformers tokenizer, or a list or mapping from id to text.
+    `sample` describes the arguments in full.
 
-    >>> report = explain([4.0, 3.0, 2.0, 1.0], "TopK(3) | TopP(0.8)", seed=7)
-    >>> [stage.kept for stage in report.stages], report.about(2).removed_by
-    ([3, 2], 'TopP(0.8)')
+    Args:
+        logits: The model's logits, with shape `(..., V)`.
+        chain: A stage, a chain or its text, or a list with one for each row.
+        seed: An integer in `[0, 2**64)`, or one for each row. None takes a fresh random seed.
+        step: The position in the seed's random stream. By default, the length of `generated`.
+        lane: Which of the seed's independent random streams to use, or one for each row.
+        prompt: The prompt's token ids, for all rows or for each.
+        generated: The token ids generated so far, for all rows or for each.
+        state: The feedback stages' state, from the last `draw`. None starts them afresh.
+        mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+        negative: The negative prompt's logits, for `Guidance`.
+        tokenizer: Gives tokens their text: a tokenizer, or a list or mapping from id to text.
+        backend: The backend that draws the token. The stages are always traced by the reference.
+
+    Returns:
+        An `Explanation`, or for a batch a list with one for each row.
+
+    Examples:
+        >>> report = explain([4.0, 3.0, 2.0, 1.0], "TopK(3) | TopP(0.8)", seed=7)
+        >>> [stage.kept for stage in report.stages], report.about(2).removed_by
+        ([3, 2], 'TopP(0.8)')
     """
     request = Request(
         logits, chain, backend, False, mask, negative, seed, lane, step, prompt, generated, state

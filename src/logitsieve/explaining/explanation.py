@@ -25,12 +25,18 @@ _LOOKS_LIKE_PROBABILITIES = (
 
 
 class Explanation(Versioned):
-    """One draw, stage by stage. Print it, show it in a notebook, or call `to_dict`.
+    """One draw, stage by stage, as `explain` returns it.
+
+    Print it, show it in a notebook, or call `to_dict`. To repeat the draw, pass its `chain`,
+    `seed`, `step` and `lane` to `sample`, with the other arguments as they were.
 
     Attributes:
-        token: The token drawn.
+        token: The id of the token drawn.
         stages: A `StageReport` for the mask, if there is one, and for each stage.
-        chain, seed, step, lane: What to pass to `sample` to get this draw again.
+        chain: The chain that ran.
+        seed: The seed that was used, even if none was given.
+        step: The position in the seed's random stream.
+        lane: Which of the seed's independent random streams was used.
     """
 
     def __init__(
@@ -51,14 +57,18 @@ class Explanation(Versioned):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """Sentences on anything in the row that suggests a mistake."""
+        """Sentences on likely mistakes, such as passing probabilities in place of logits."""
         x = self._model.logits[self._model.ids]
         # The tolerance allows for 16-bit rounding.
         is_suspect = len(x) > 1 and 0 <= x.min() <= x.max() <= 1 and abs(x.sum() - 1) < 0.01
         return (_LOOKS_LIKE_PROBABILITIES,) if is_suspect else ()
 
     def about(self, token: int) -> TokenReport:
-        """A token's probability before and after, and the stage that removed it."""
+        """Report a token's probability before and after the chain, and the stage that removed it.
+
+        Args:
+            token: The id of any token in the vocabulary.
+        """
         token = Count(0, len(self._removed_at) - 1).check("token", token)
         place, logits = int(self._removed_at[token]), self._model.logits
         ahead = np.count_nonzero(logits[:token] >= logits[token])
@@ -75,13 +85,23 @@ class Explanation(Versioned):
         )
 
     def tokens(self, top: int = SHOWN, include: Iterable[int] = ()) -> list[TokenReport]:
-        """The `top` likeliest tokens before and after the chain, the one drawn, and `include`."""
+        """Report on the tokens that matter most, in the order that the model ranks them.
+
+        Args:
+            top: How many of the likeliest tokens to list, both before the chain and after it.
+            include: The ids of other tokens to list. The token drawn is always listed.
+        """
         top = Count(0).check("top", top)
         ids = {*self._model.likeliest(top), *self._final.likeliest(top), self.token, *include}
         return sorted(map(self.about, ids), key=lambda report: report.rank)
 
     def to_dict(self, top: int = SHOWN, include: Iterable[int] = ()) -> dict[str, Any]:
-        """Plain data that `json.dumps` can write. The arguments are those of `tokens`."""
+        """Return the explanation as plain data that `json.dumps` can write.
+
+        Args:
+            top: How many of the likeliest tokens to list, both before the chain and after it.
+            include: The ids of other tokens to list. The token drawn is always listed.
+        """
         return {
             "format": JSON_FORMAT,
             "chain": str(self.chain),

@@ -23,12 +23,21 @@ class Topic(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """Something worth knowing about some settings, such as a value that has no effect.
+
+    Attributes:
+        topic: The kind of finding. It equals one of "assumed", "hidden default", "no effect",
+            "unknown", "spelling", "out of range", "left out" and "note".
+        setting: The setting or stage that it is about, or "" if it is about the whole.
+        message: The finding in words.
+        moves_top: Whether the setting is left out of the chain, yet could by itself keep the engine
+            from drawing the top token.
+    """
+
     topic: Topic
     setting: str
-    """The setting or stage that it is about, or ""."""
     message: str
     moves_top: bool = False
-    """Whether something left out could, by itself, keep the top token from being drawn."""
 
     def __str__(self) -> str:
         return f"{self.setting}: {self.message}" if self.setting else self.message

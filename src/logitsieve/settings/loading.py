@@ -24,16 +24,24 @@ def parse_settings(
     base: Settings | None = None,
     tokenizer: Any = None,
 ) -> Settings:
-    """Read a llama.cpp command line, a Modelfile, JSON text or a mapping. No file is opened.
+    """Read an engine's sampling settings from text or a mapping. No file is opened.
 
     Args:
-        engine: Whose settings these are. By default it is recognised from the content.
-        base: Settings that these override, such as a model's own.
-        tokenizer: For settings that name text, as in `resolve_text`. Without one they are left
-            out of the chain, with a warning.
+        source: A llama.cpp command line, a Modelfile or JSON text, of up to 16 MB, or a mapping.
+        engine: Whose settings these are: "llama.cpp", "llama.cpp-2024", "llama-cpp-python",
+            "transformers", "vllm", "sglang", "ollama" or "mlx-lm". By default the engine is
+            recognised from the content.
+        base: Settings that these override, such as a model's own. If they are another engine's,
+            only those that this engine would pick up from a model are used.
+        tokenizer: A tokenizer, as in `resolve_text`, for settings that name text or need the end
+            token's id. Without one they are left out of the chain, with a warning.
 
-    >>> parse_settings("llama-cli --temp 0.6 --top-k 0").chain
-    TopP(0.95) | MinP(0.05) | Temperature(0.6)
+    Returns:
+        The settings, with the engine's defaults filled in and the chain that the engine runs.
+
+    Examples:
+        >>> parse_settings("llama-cli --temp 0.6 --top-k 0").chain
+        TopP(0.95) | MinP(0.05) | Temperature(0.6)
     """
     return _finish(read_source(source, engine), engine, base, tokenizer)
 
@@ -45,7 +53,19 @@ def load_settings(
     base: Settings | None = None,
     tokenizer: Any = None,
 ) -> Settings:
-    """Like `parse_settings`, from a file or a model's folder. A GGUF's weights are not read."""
+    """Read an engine's sampling settings from a file or a model's folder.
+
+    Args:
+        path: A file with any text that `parse_settings` reads, or a GGUF file, whose weights are
+            not read. A folder is searched for `generation_config.json`, then `Modelfile`, then a
+            single GGUF model.
+        engine: Whose settings these are, as in `parse_settings`. By default it is recognised.
+        base: Settings that these override, such as a model's own.
+        tokenizer: A tokenizer, for settings that name text or need the end token's id.
+
+    Returns:
+        The settings, with the engine's defaults filled in and the chain that the engine runs.
+    """
     return _finish(read_path(Path(path), engine), engine, base, tokenizer)
 
 

@@ -36,16 +36,21 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Settings(Versioned):
-    """What `load_settings` and `parse_settings` return."""
+    """An engine's sampling settings, as `load_settings` and `parse_settings` return them.
+
+    Attributes:
+        engine: The engine's name, such as "llama.cpp".
+        stated: The sampling settings that the source gave, under the engine's names.
+        values: Every setting as the engine uses it, whether stated, taken from `base` or a default.
+        chain: The stages that the engine runs with these values, in its order.
+        findings: A `Finding` for each thing noticed in reading. `audit` reports these and more.
+    """
 
     engine: str
     stated: dict[str, Any]
-    """The sampling settings that the source gave, under the engine's names."""
     values: dict[str, Any]
-    """Every setting as the engine uses it: stated, from `base`, or its default."""
     chain: Chain
     findings: tuple[Finding, ...] = field(repr=False, compare=False)
-    """What was noticed in reading. `audit` reports these and more."""
     _provenance: Provenance = field(repr=False, compare=False)
 
     def _to_plain(self) -> Plain:

@@ -32,11 +32,15 @@ def _add_biases(
 class LogitBias(Builtin):
     """Add a value to some tokens' logits; `-inf` bans.
 
-    A key that is a tuple of ids biases its last id when the history ends with the others, like
-    transformers' `sequence_bias`. Biases that meet on one token add up.
+    A key that is a tuple of ids biases its last id when the prompt and the generated tokens end
+    with the others, like transformers' `sequence_bias`. Biases that meet on one token add up.
 
-    >>> ls.probs([1.0, 0.0, 0.0], LogitBias({1: 1.0, (0, 2): -np.inf}), prompt=[0])
-    array([0.5, 0.5, 0. ])
+    Args:
+        bias: A mapping from a token id, or a tuple of ids, to a finite number or `-inf`.
+
+    Examples:
+        >>> ls.probs([1.0, 0.0, 0.0], LogitBias({1: 1.0, (0, 2): -np.inf}), prompt=[0])
+        array([0.5, 0.5, 0. ])
     """
 
     bias: Annotated[Mapping[Phrase, float], Biases()]
@@ -58,12 +62,19 @@ class LogitBias(Builtin):
 class Ban(Builtin):
     """Remove the tokens `ids`; with `until`, only while fewer than that many are generated.
 
-    A tuple of ids bans its last id after the others, like transformers' `bad_words_ids`.
-    Text is turned into such tuples by `resolve_text`. With `history="generated"` the others must
-    not be in the prompt, as in vLLM. With `count_prompt=True`, `until` counts the prompt too.
+    A tuple of ids bans its last id when the history ends with the others, like transformers'
+    `bad_words_ids`.
 
-    >>> ls.probs([0.0, 0.0, 5.0], Ban([2], until=3), generated=[0, 1])
-    array([0.5, 0.5, 0. ])
+    Args:
+        ids: Token ids, tuples of ids, or text, which `resolve_text` turns into ids and tuples.
+        until: The number of tokens at which the ban ends, at least 0. With None it never ends.
+        history: "all" lets a tuple's earlier ids be in the prompt. "generated" matches them among
+            the generated tokens only, as in vLLM.
+        count_prompt: If True, the prompt's tokens count towards `until` too.
+
+    Examples:
+        >>> ls.probs([0.0, 0.0, 5.0], Ban([2], until=3), generated=[0, 1])
+        array([0.5, 0.5, 0. ])
     """
 
     ids: Phrases
@@ -98,8 +109,12 @@ class Ban(Builtin):
 class Allow(Builtin):
     """Remove every token but `ids`. For a set that changes at each step, pass `mask=` instead.
 
-    >>> ls.probs([0.0, 0.0, 5.0], Allow([0, 1]))
-    array([0.5, 0.5, 0. ])
+    Args:
+        ids: The token ids to keep. There must be at least one.
+
+    Examples:
+        >>> ls.probs([0.0, 0.0, 5.0], Allow([0, 1]))
+        array([0.5, 0.5, 0. ])
     """
 
     ids: Annotated[Iterable[int], Tokens(nonempty=True)]
@@ -119,12 +134,16 @@ class Allow(Builtin):
 class Guidance(Builtin):
     """Push the logits away from those of a negative prompt, which are passed as `negative=`.
 
-    With l and g the log-probabilities of the two rows, a logit becomes `g + scale * (l - g)`.
-    A token masked in `negative` alone gets l. From Sanchez et al., "Stay on topic with
-    Classifier-Free Guidance", arXiv 2306.17806.
+    With l and g the log-probabilities under `logits` and `negative`, a logit becomes
+    `g + scale * (l - g)`. A token masked in `negative` alone gets l. From Sanchez et al., "Stay on
+    topic with Classifier-Free Guidance", arXiv 2306.17806.
 
-    >>> ls.probs([1.0, 1.0], Guidance(2.0), negative=[1.0, 0.0]).round(3)
-    array([0.269, 0.731])
+    Args:
+        scale: Any finite number. At 1 the distribution is unchanged, and larger values push harder.
+
+    Examples:
+        >>> ls.probs([1.0, 1.0], Guidance(2.0), negative=[1.0, 0.0]).round(3)
+        array([0.269, 0.731])
     """
 
     scale: Annotated[float, Number(usual=1.5)]

@@ -29,12 +29,21 @@ __all__ = ["Eta", "TopH", "Typical"]
 class Typical(Cut):
     """Keep the tokens whose surprise is nearest the entropy, until they hold `mass`.
 
-    The likeliest token can be removed. With `top_k`, first keep that many of the most typical
-    tokens, and take `mass` of those without ranking again. transformers has `ties="keep"`, and
-    llama.cpp `strict=True`. From Meister et al., "Locally Typical Sampling", arXiv 2202.00666.
+    A token's surprise is `-log p`. The likeliest token can be removed. From Meister et al.,
+    "Locally Typical Sampling", arXiv 2202.00666.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], Typical(0.2))
-    array([0., 1., 0., 0., 0.])
+    Args:
+        mass: The probability mass to keep, in [0, 1].
+        top_k: If given, first keep this many of the most typical tokens, at least 1. `mass` is then
+            a share of their probability, and they are not ranked again.
+        min_keep: The fewest tokens to keep, at least 1. It cannot undo the cut made by `top_k`.
+        ties: If tokens at either cut are equally typical, "split" prefers the lower ids, and "keep"
+            keeps them all, as transformers does.
+        strict: If True, the tokens kept must hold more than `mass`, as in llama.cpp.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], Typical(0.2))
+        array([0., 1., 0., 0., 0.])
     """
 
     mass: Annotated[float, Number(0, 1, usual=0.95)]
@@ -74,10 +83,16 @@ class Typical(Cut):
 class Eta(Threshold):
     """Keep the tokens whose probability is at least `min(e, sqrt(e) * exp(-entropy))`.
 
-    From Hewitt et al., "Truncation Sampling as Language Model Desmoothing", arXiv 2210.15191.
+    The entropy is in nats. From Hewitt et al., "Truncation Sampling as Language Model Desmoothing",
+    arXiv 2210.15191.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], Eta(0.05)).round(3)
-    array([0.665, 0.245, 0.09 , 0.   ])
+    Args:
+        e: The highest that the threshold can be, in [0, 1]. At 0, every token is kept.
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], Eta(0.05)).round(3)
+        array([0.665, 0.245, 0.09 , 0.   ])
     """
 
     e: Annotated[float, Number(0, 1, usual=0.0003)]
@@ -99,11 +114,18 @@ class Eta(Threshold):
 class TopH(Cut):
     """Of the best `candidates`, keep the most whose `-p log p` sum to at most `h` of the total.
 
-    This is transformers' rule. The paper bounds the entropy of the renormalised prefix instead:
-    Baghaei Potraghloo et al., "Top-H Decoding", arXiv 2509.02510.
+    Tokens are taken from the likeliest down, and equal logits rank by lower id. This is
+    transformers' rule. The paper bounds the entropy of the renormalised prefix instead: Baghaei
+    Potraghloo et al., "Top-H Decoding", arXiv 2509.02510.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopH(0.7)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        h: The share of the candidates' entropy to keep, in (0, 1].
+        candidates: How many tokens to consider, at least 1. Their probabilities are renormalised.
+        min_keep: The fewest tokens to keep, at least 1. It may exceed `candidates`.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopH(0.7)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     h: Annotated[float, Number(0, 1, above_low=True, usual=0.4)]

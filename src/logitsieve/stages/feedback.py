@@ -26,13 +26,20 @@ PEAK, SHARPNESS, WIDTH = 5.0, 10.0, 0.3
 class Mirostat(Feedback):
     """Cut so that the mean surprise of the text stays near `tau` bits.
 
-    The state mu starts at `2 * tau`. Version 2 keeps the tokens whose surprise is at most mu;
-    version 1 fits Zipf's law and keeps the k that it predicts. After a token whose surprise
-    after the cut is s, mu falls by `eta * (s - tau)`. From Basu et al., "Mirostat: A Neural Text
-    Decoding Algorithm that Directly Controls Perplexity", arXiv 2007.14966.
+    The stage's state is a limit on surprise, mu, which starts at `2 * tau`. After a token whose
+    surprise after the cut is s, mu falls by `eta * (s - tau)`. The top token is always kept. From
+    Basu et al., "Mirostat: A Neural Text Decoding Algorithm that Directly Controls Perplexity",
+    arXiv 2007.14966.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], Mirostat(1.5)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        tau: The target for the surprise, `-log2 p`, at least 0.
+        eta: The learning rate of mu, at least 0.
+        version: 2 keeps the tokens whose surprise is at most mu. 1 fits Zipf's law to the 100
+            likeliest tokens, and keeps the top k that the fit gives for mu.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], Mirostat(1.5)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     tau: Annotated[float, Number(0, usual=5.0)]
@@ -88,13 +95,18 @@ def _zipf_count(ranked: Floats, mu: float, vocabulary: int) -> int:
 class AdaptiveP(Feedback):
     """Favour tokens whose probability is near `target`, making up for recent misses.
 
-    The state is a moving average of the chosen tokens' probabilities, and the aim is
-    `2 * target - average`, within [0, 1]. With `u = |p - aim| / 0.3` each logit becomes
-    `5 - 10 * u**2 / (1 + u)`. All unlikely tokens get about the same weight, so put a cut such as
-    `MinP` first. The rule is llama.cpp's.
+    The stage's state is a moving average of the probabilities that the chosen tokens had on
+    reaching it. The average starts at `target`, and the aim is `2 * target - average`, within [0,
+    1]. With `u = |p - aim| / 0.3` each logit becomes `5 - 10 * u**2 / (1 + u)`. All unlikely tokens
+    get about the same weight, so put a cut such as `MinP` first. The rule is llama.cpp's.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], AdaptiveP(0.25)).round(3)
-    array([0.   , 0.834, 0.126, 0.04 ])
+    Args:
+        target: The probability that chosen tokens should have on average, in [0, 1].
+        decay: The weight that the old average keeps at each step, in [0, 0.99].
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], AdaptiveP(0.25)).round(3)
+        array([0.   , 0.834, 0.126, 0.04 ])
     """
 
     target: Annotated[float, Number(0, 1, usual=0.5)]

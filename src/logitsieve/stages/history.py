@@ -54,11 +54,18 @@ class Penalty(Historical):
 class RepetitionPenalty(Penalty):
     """Divide the logit of each token seen by `r`, or multiply it if it is negative.
 
-    A token is penalised once however often it occurs, and `r` below 1 rewards it. From Keskar et
-    al., "CTRL: A Conditional Transformer Language Model", arXiv 1909.05858.
+    A token is penalised once however often it occurs. From Keskar et al., "CTRL: A Conditional
+    Transformer Language Model", arXiv 1909.05858.
 
-    >>> ls.probs([2.0, 1.0, -1.0], RepetitionPenalty(2.0), prompt=[0, 2]).round(3)
-    array([0.488, 0.488, 0.024])
+    Args:
+        r: The penalty, above 0. At 1 nothing changes, and a value below 1 rewards repeats.
+        window: How many of the latest tokens to look at, at least 0. None looks at all of them.
+        history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
+        exempt: Token ids that are never penalised.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, -1.0], RepetitionPenalty(2.0), prompt=[0, 2]).round(3)
+        array([0.488, 0.488, 0.024])
     """
 
     r: Annotated[float, Number(0, above_low=True, usual=1.1)]
@@ -86,8 +93,15 @@ class FrequencyPenalty(Penalty):
 
     The rule is that of OpenAI's API.
 
-    >>> ls.probs([2.0, 1.0, 0.0], FrequencyPenalty(0.5), generated=[0, 0]).round(3)
-    array([0.422, 0.422, 0.155])
+    Args:
+        f: The penalty, any finite number. A negative value rewards repeats.
+        window: How many of the latest tokens to look at, at least 0. None looks at all of them.
+        history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
+        exempt: Token ids that are never penalised.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, 0.0], FrequencyPenalty(0.5), generated=[0, 0]).round(3)
+        array([0.422, 0.422, 0.155])
     """
 
     f: Annotated[float, Number(usual=0.2)]
@@ -112,8 +126,15 @@ class PresencePenalty(Penalty):
 
     The rule is that of OpenAI's API.
 
-    >>> ls.probs([2.0, 1.0, 0.0], PresencePenalty(1.0), generated=[0, 0]).round(3)
-    array([0.422, 0.422, 0.155])
+    Args:
+        p: The penalty, any finite number. A negative value rewards repeats.
+        window: How many of the latest tokens to look at, at least 0. None looks at all of them.
+        history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
+        exempt: Token ids that are never penalised.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, 0.0], PresencePenalty(1.0), generated=[0, 0]).round(3)
+        array([0.422, 0.422, 0.155])
     """
 
     p: Annotated[float, Number(usual=0.5)]
@@ -136,13 +157,23 @@ class PresencePenalty(Penalty):
 class DRY(Historical):
     """Don't repeat yourself: penalise a token that would extend a repeat of earlier text.
 
-    If the last L tokens occurred before, with L >= `allowed_length`, the token that followed
-    them loses `multiplier * base ** (L - allowed_length)`. A repeat cannot reach back over one
-    of the `breakers` (ids, tuples of ids, or text for `resolve_text`), and a breaker of one token
-    is never penalised. The rule is llama.cpp's, whose breakers are a newline, `:`, `"` and `*`.
+    If the last L tokens occurred before, the logit of the token that followed them loses
+    `multiplier * base ** (L - allowed_length)`. The longest such repeat counts. The rule is
+    llama.cpp's, whose default breakers are a newline, `:`, `"` and `*`; here there are none by
+    default.
 
-    >>> ls.probs([0.0, 0.0, 0.0], DRY(1.0), generated=[0, 1, 2, 0, 1]).round(3)
-    array([0.422, 0.422, 0.155])
+    Args:
+        multiplier: The penalty for extending a repeat of `allowed_length` tokens, at least 0.
+        base: The factor by which each further token of the repeat raises the penalty, at least 1.
+        allowed_length: The smallest L that is penalised, at least 0.
+        breakers: Ids, tuples of ids, or text for `resolve_text`. A repeat cannot reach back over a
+            breaker, and a breaker of one token is never penalised.
+        window: How many of the latest tokens to look at, at least 0. None looks at all of them.
+        history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
+
+    Examples:
+        >>> ls.probs([0.0, 0.0, 0.0], DRY(1.0), generated=[0, 1, 2, 0, 1]).round(3)
+        array([0.422, 0.422, 0.155])
     """
 
     multiplier: Annotated[float, Number(0, usual=0.8)]
@@ -198,8 +229,14 @@ class NoRepeatNGram(Historical):
 
     The rule is transformers' `no_repeat_ngram_size`.
 
-    >>> ls.probs([0.0, 0.0, 0.0], NoRepeatNGram(2), generated=[0, 2, 0])
-    array([0.5, 0.5, 0. ])
+    Args:
+        n: The length of the run, at least 1. At 1, every token seen is banned.
+        window: How many of the latest tokens to look at, at least 0. None looks at all of them.
+        history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
+
+    Examples:
+        >>> ls.probs([0.0, 0.0, 0.0], NoRepeatNGram(2), generated=[0, 2, 0])
+        array([0.5, 0.5, 0. ])
     """
 
     n: Annotated[int, Count(1, usual=3)]

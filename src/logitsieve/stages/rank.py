@@ -28,8 +28,9 @@ FLAT_CURVE = 1e-6
 class Greedy(Cut):
     """Keep only the top token, the lowest id among equals.
 
-    >>> ls.probs([1.0, 3.0, 3.0], Greedy())
-    array([0., 1., 0.])
+    Examples:
+        >>> ls.probs([1.0, 3.0, 3.0], Greedy())
+        array([0., 1., 0.])
     """
 
     _traits = KEEPS_TOP
@@ -45,11 +46,17 @@ class Greedy(Cut):
 class TopK(Cut):
     """Keep the `k` likeliest tokens.
 
-    `ties="keep"` also keeps those that tie with the last, as transformers does.
     From Fan et al., "Hierarchical Neural Story Generation", arXiv 1805.04833.
 
-    >>> ls.probs([2.0, 1.0, 1.0, 0.0], TopK(2)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        k: How many tokens to keep, at least 1.
+        min_keep: The fewest tokens to keep, at least 1. It replaces `k` if it is larger.
+        ties: If logits tie at the cut, "split" prefers the lower ids, and "keep" keeps them all, as
+            transformers does.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, 1.0, 0.0], TopK(2)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     k: Annotated[int, Count(1, usual=40)]
@@ -71,11 +78,17 @@ class TopK(Cut):
 class TopP(Cut):
     """Keep the fewest likeliest tokens whose probabilities sum to at least `p`.
 
-    With `strict=True` the sum must exceed `p`, as in SGLang.
     From Holtzman et al., "The Curious Case of Neural Text Degeneration", arXiv 1904.09751.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TopP(0.8)).round(3)
-    array([0.731, 0.269, 0.   , 0.   , 0.   ])
+    Args:
+        p: The probability mass to keep, in [0, 1]. At 1, every token is kept.
+        min_keep: The fewest tokens to keep, at least 1.
+        ties: If logits tie at the cut, "split" prefers the lower ids, and "keep" keeps them all.
+        strict: If True, the sum must exceed `p`, as in SGLang.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TopP(0.8)).round(3)
+        array([0.731, 0.269, 0.   , 0.   , 0.   ])
     """
 
     p: Annotated[float, Number(0, 1, usual=0.95)]
@@ -105,12 +118,18 @@ class TopP(Cut):
 class TailFree(Cut):
     """Cut where the curve of sorted probabilities has done the share `z` of its bending.
 
-    Weigh each place by its absolute second difference, and keep the tokens before the first place
-    where the running share of weight exceeds `z`. This is llama.cpp's 2024 form of Trenton
-    Bricken's "Tail Free Sampling" (2019); some ports keep one token more.
+    Each rank is weighted by the absolute second difference of the sorted probabilities. The tokens
+    kept are those before the first rank at which the running share of that weight exceeds `z`.
+    Equal logits rank by lower id. This is llama.cpp's 2024 form of Trenton Bricken's "Tail Free
+    Sampling" (2019); some ports keep one token more.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TailFree(0.95)).round(3)
-    array([0.731, 0.269, 0.   , 0.   , 0.   ])
+    Args:
+        z: The share of the total weight, in [0, 1]. At 1, every token is kept.
+        min_keep: The fewest tokens to keep, at least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0, 0.0], TailFree(0.95)).round(3)
+        array([0.731, 0.269, 0.   , 0.   , 0.   ])
     """
 
     z: Annotated[float, Number(0, 1, usual=0.95)]
@@ -138,13 +157,20 @@ class TailFree(Cut):
 class XTC(Builtin):
     """Exclude top choices: of the tokens with probability >= `threshold`, keep only the last.
 
-    It acts on the share `probability` of steps, by a coin from the seed's stream. It does nothing
-    if fewer than `min_keep` tokens would be left, and never removes those in `exempt`.
-    `strict=True` counts only probabilities above the threshold, as mlx-lm does.
-    The rule is llama.cpp's.
+    The last is the least likely of them, or the highest id if several tie for that. Tokens below
+    the threshold are all kept. The rule is llama.cpp's.
 
-    >>> ls.probs([2.0, 1.5, 1.0, -1.0], XTC(0.2)).round(3)
-    array([0.   , 0.592, 0.359, 0.049])
+    Args:
+        threshold: The probability that makes a token a top choice, in [0, 1].
+        probability: The chance that the stage acts at a step, in [0, 1]. The seed decides when.
+        min_keep: At least 1. The stage does nothing if it would leave fewer tokens than this.
+            Tokens that only `exempt` saves do not count.
+        strict: If True, a top choice must be above the threshold, as in mlx-lm.
+        exempt: Token ids that are never removed.
+
+    Examples:
+        >>> ls.probs([2.0, 1.5, 1.0, -1.0], XTC(0.2)).round(3)
+        array([0.   , 0.592, 0.359, 0.049])
     """
 
     threshold: Annotated[float, Number(0, 1, usual=0.1)]

@@ -24,8 +24,12 @@ class Temperature(Builtin):
 
     From Ackley, Hinton and Sejnowski, "A Learning Algorithm for Boltzmann Machines" (1985).
 
-    >>> ls.probs([2.0, 1.0, 0.0], Temperature(0.5)).round(3)
-    array([0.867, 0.117, 0.016])
+    Args:
+        t: The temperature, at least 0. At 0, a tie for the top goes to the lowest id.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, 0.0], Temperature(0.5)).round(3)
+        array([0.867, 0.117, 0.016])
     """
 
     t: Annotated[float, Number(0, usual=0.8)]
@@ -48,11 +52,17 @@ class Temperature(Builtin):
 class DynamicTemperature(Builtin):
     """Use a temperature between `low` and `high` that rises with the entropy.
 
-    With entropy H over n survivors it is `low + (high - low) * (H / ln n) ** exponent`.
-    The rule is llama.cpp's "dynatemp".
+    If the n tokens left have entropy H, the temperature is
+    `low + (high - low) * (H / ln n) ** exponent`. The rule is llama.cpp's "dynatemp".
 
-    >>> ls.probs([2.0, 1.0, 0.0], DynamicTemperature(0.5, 1.5)).round(3)
-    array([0.604, 0.273, 0.123])
+    Args:
+        low: The temperature when one token is all but certain, at least 0.
+        high: The temperature when all tokens are equally likely, at least `low`.
+        exponent: At least 0. A larger value keeps the temperature nearer to `low`.
+
+    Examples:
+        >>> ls.probs([2.0, 1.0, 0.0], DynamicTemperature(0.5, 1.5)).round(3)
+        array([0.604, 0.273, 0.123])
     """
 
     low: Annotated[float, Number(0, usual=0.5)]

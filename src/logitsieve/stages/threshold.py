@@ -43,11 +43,16 @@ def log_or_minus_inf(ratio: float) -> float:
 class MinP(Threshold):
     """Keep the tokens whose probability is at least `p` times the largest.
 
-    From Nguyen et al., "Turning Up the Heat: Min-p Sampling for Creative and Coherent LLM
-    Outputs", arXiv 2407.01082.
+    From Nguyen et al., "Turning Up the Heat: Min-p Sampling for Creative and Coherent LLM Outputs",
+    arXiv 2407.01082.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], MinP(0.2)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        p: The share of the largest probability, in [0, 1]. At 0, every token is kept.
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], MinP(0.2)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     p: Annotated[float, Number(0, 1, usual=0.05)]
@@ -67,10 +72,15 @@ class MinP(Threshold):
 class TopA(Threshold):
     """Keep the tokens whose probability is at least `a` times the square of the largest.
 
-    From the RWKV project.
+    The top token, and any that tie with it, are always kept. From the RWKV project.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopA(0.2)).round(3)
-    array([0.665, 0.245, 0.09 , 0.   ])
+    Args:
+        a: The factor, at least 0. At 0, every token is kept.
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopA(0.2)).round(3)
+        array([0.665, 0.245, 0.09 , 0.   ])
     """
 
     a: Annotated[float, Number(0, usual=0.2)]
@@ -90,10 +100,16 @@ class TopA(Threshold):
 class Epsilon(Threshold):
     """Keep the tokens whose probability is at least `e`.
 
-    From Hewitt et al., "Truncation Sampling as Language Model Desmoothing", arXiv 2210.15191.
+    The top token, and any that tie with it, are always kept. From Hewitt et al., "Truncation
+    Sampling as Language Model Desmoothing", arXiv 2210.15191.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], Epsilon(0.1)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        e: The lowest probability to keep, in [0, 1].
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], Epsilon(0.1)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     e: Annotated[float, Number(0, 1, usual=0.0003)]
@@ -113,11 +129,16 @@ class Epsilon(Threshold):
 class TopNSigma(Threshold):
     """Keep the logits within `n` standard deviations of the largest.
 
-    The deviation is that of the survivors, dividing by their number. From Tang et al.,
-    "Top-n-sigma: Not All Logits Are You Need", arXiv 2411.07641.
+    The deviation is taken over the tokens that are left, dividing by their number. From Tang et
+    al., "Top-n-sigma: Not All Logits Are You Need", arXiv 2411.07641.
 
-    >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopNSigma(1.0)).round(3)
-    array([0.731, 0.269, 0.   , 0.   ])
+    Args:
+        n: At least 0. At 0, only the top token and any that tie with it pass.
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([4.0, 3.0, 2.0, 1.0], TopNSigma(1.0)).round(3)
+        array([0.731, 0.269, 0.   , 0.   ])
     """
 
     n: Annotated[float, Number(0, usual=1.0)]
@@ -139,11 +160,16 @@ class TopNSigma(Threshold):
 class PLess(Threshold):
     """Keep the tokens whose probability is at least L, the sum of all squared probabilities.
 
-    `norm=True` lowers the threshold to `(V * L - 1) / (V - 1)`. From Tan et al., "p-less
-    Sampling: A Robust Hyperparameter-Free Approach for LLM Decoding", arXiv 2509.23234.
+    From Tan et al., "p-less Sampling: A Robust Hyperparameter-Free Approach for LLM Decoding",
+    arXiv 2509.23234.
 
-    >>> ls.probs([2.0, 1.9, 1.0, 0.0], PLess()).round(3)
-    array([0.525, 0.475, 0.   , 0.   ])
+    Args:
+        norm: If True, lower the threshold to `(V * L - 1) / (V - 1)`, for a vocabulary of size V.
+        min_keep: If fewer than this many tokens pass, keep this many of the likeliest. At least 1.
+
+    Examples:
+        >>> ls.probs([2.0, 1.9, 1.0, 0.0], PLess()).round(3)
+        array([0.525, 0.475, 0.   , 0.   ])
     """
 
     _: KW_ONLY

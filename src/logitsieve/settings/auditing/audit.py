@@ -23,11 +23,18 @@ _SEARCHES = ("num_beams", "use_beam_search")  # These do not draw token by token
 def audit(settings: Settings | ChainLike) -> Audit:
     """Say whether settings or a chain always give the top token, and what in them has no effect.
 
-    >>> audit("TopK(40) | TopP(0.02)").verdict
-    'argmax'
-    >>> result = audit("RepetitionPenalty(1.1) | TopK(1)")
-    >>> result.verdict, result.counterexample.logits, result.counterexample.generated
-    ('deterministic', array([5. , 4.9]), [0])
+    Args:
+        settings: The result of `parse_settings` or `load_settings`, a stage, a chain or its text.
+
+    Returns:
+        An `Audit`, whose verdict is proved, shown by a counterexample that was run, or "unknown".
+
+    Examples:
+        >>> audit("TopK(40) | TopP(0.02)").verdict
+        'argmax'
+        >>> result = audit("RepetitionPenalty(1.1) | TopK(1)")
+        >>> result.verdict, result.counterexample.logits, result.counterexample.generated
+        ('deterministic', array([5. , 4.9]), [0])
     """
     if not isinstance(settings, Settings):
         chain = plan_for(settings).chain

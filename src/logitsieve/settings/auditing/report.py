@@ -29,30 +29,48 @@ _ORIGINS = {"stated": "", "base": "  (the model's own)", "default": "  (hidden d
 
 
 class Link(NamedTuple):
-    """A stage of the chain, and the setting that put it there."""
+    """A stage of an audited chain, and the setting that put it there.
+
+    Attributes:
+        stage: The stage as chain text.
+        origin: Where the setting came from: "stated", "base" or "default", or "" for a bare chain.
+        setting: A mapping from that setting's name to its value. It is empty for a bare chain.
+    """
 
     stage: str
     origin: str
-    """ "stated", "base" or "default"; "" for a bare chain."""
     setting: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Versioned):
-    """Print it, or call `to_dict`."""
+    """The result of `audit`. Print it, or call `to_dict`.
+
+    Attributes:
+        verdict: "argmax" if the token is always the model's top token, "deterministic" if there is
+            no randomness yet it can be another token, and "random" if more than one token can be
+            drawn. The first two assume that logits do not tie. It is "unknown" if neither a proof
+            nor a counterexample was found.
+        counterexample: For "deterministic" and "random", an input that shows it. Otherwise None.
+        findings: A `Finding` for each hidden default, setting with no effect or other surprise.
+        engine: The engine's name, or None if a bare chain was audited.
+        chain: The chain that was audited.
+        links: A `Link` for each stage, which names the setting that put it there.
+        changes: Values for this engine's settings that would make the verdict "argmax". It is empty
+            if that is the verdict already, if no values can do it, or for a bare chain.
+    """
 
     verdict: Verdict
     counterexample: Counterexample | None
-    """For "deterministic" and "random": an input on which running the chain shows it."""
     findings: tuple[Finding, ...]
     engine: str | None
     chain: Chain
     links: tuple[Link, ...]
     changes: dict[str, Any]
-    """Settings that would make the verdict "argmax" in this engine, if it is not and any can."""
     _format: str
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the audit as plain data that `json.dumps` can write."""
         found = None
         if self.counterexample:
             fields = vars(self.counterexample).items()

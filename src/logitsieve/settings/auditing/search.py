@@ -28,15 +28,23 @@ _LEAST_COST = 3000
 
 @dataclass(frozen=True, eq=False)
 class Counterexample:
-    """Pass these to `probs` or `sample` with the chain to see it."""
+    """An input on which a chain does not always give the top token.
+
+    To see it happen, pass the first four fields to `probs` or `sample` with the chain.
+
+    Attributes:
+        logits: One row of logits. Ids that play no part have the logit -100.
+        prompt: The prompt's token ids.
+        generated: The token ids generated so far.
+        negative: The negative prompt's logits if the chain has `Guidance`, and otherwise None.
+        probs: The distribution that the chain gave for this input.
+    """
 
     logits: Floats
     prompt: list[int]
     generated: list[int]
     negative: Floats | None
-    """The second set of logits, if the chain has `Guidance`."""
     probs: Floats
-    """What the chain gave."""
 
 
 def can_differ(found: Counterexample) -> bool:
