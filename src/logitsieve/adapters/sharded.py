@@ -17,7 +17,6 @@ from logitsieve.core import arguments
 from logitsieve.core.arguments import Shape, fresh_seed
 from logitsieve.core.arrays import (
     BFLOAT16,
-    Array,
     check_shape,
     is_tensor,
     read_logits,
@@ -35,10 +34,6 @@ from logitsieve.support.limits import MAX_VOCABULARY
 torch, distributed = require("torch", "hf"), require("torch.distributed", "hf")
 
 __all__ = ["sample"]
-
-_MUST_MATCH = ("leading shape and type of logits", "chain, seed, step, history, state and mask")
-_BAD_ARGUMENT = ValueError, "rank {} was given a bad argument: see its error"
-_FAILED_STAGE = RuntimeError, "a stage failed on rank {}: see its error"
 
 
 def sample(
@@ -80,39 +75,33 @@ def sample(
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
     """
     ranks = _Ranks(group)
-    with ranks.agreeing(np.zeros(5, np.uint64), *_BAD_ARGUMENT) as (mine, said):
+    with ranks.comparing(5, ValueError, "rank {} was given a bad argument") as numbers:
         check_name(backend)
         own, flag = _as_tensor(part, "part"), wants_flags(on_invalid)
         other = None if negative is None else _as_tensor(negative, "negative")
         request = Request(
             own, chain, backend, flag, mask, other, seed, lane, step, prompt, generated, state
         )
-        shape, plans = (
-            tuple(own.shape[:-1]),
-            read_plans(chain, own.shape[:-1], MAX_VOCABULARY, True),
-        )
-        forms = [None if one is None else (*one.shape[:-1], one.dtype) for one in (own, other)]
-        mine[:3] = _digest(forms), _fingerprint(request, plans[0], shape), fresh_seed()
-        mine[3:] = own.shape[-1], 0 if other is None else other.shape[-1]
-    for digests, what in zip(said.T, _MUST_MATCH, strict=False):
-        if (differs := digests != digests[0]).any():
-            raise ValueError(
-                f"every rank needs the same {what}, but 0 and {differs.argmax()} differ"
-            )
-
-    widths = said[:, 3].tolist()
+        shape = tuple(own.shape[:-1])
+        plan, distinct = read_plans(chain, shape, MAX_VOCABULARY, has_negative=True)
+        form = _digest((shape, own.dtype, other is not None and (other.shape[:-1], other.dtype)))
+        numbers += form, _fingerprint(request, plan, shape), fresh_seed() >> 1, own.shape[-1]
+        numbers.append(0 if other is None else other.shape[-1])
+    forms, fingerprints, seeds, widths, negative_widths = numbers
+    _check_same(forms, "leading shape and type of logits")
+    _check_same(fingerprints, "chain, seed, step, history, state and mask")
     check_shape((sum(widths),), "part")
-    request = request._replace(
-        logits=ranks.gathered(own, widths),
-        negative=None
-        if other is None
-        else _whole_negative(other, ranks, widths, said[:, 4].tolist()),
-        seed=int(said[0, 2]) if seed is None else seed,
-    )
-    if any(not is_builtin(plan.chain[place]) for plan in plans[1] for place in plan.unlowered):
-        tokens = _agreed_tokens(request, ranks)
-    else:
+
+    if other is not None:
+        other = ranks.gathered(_own_slice(other, ranks.own, widths, negative_widths), widths)
+    seed = seeds[0] if seed is None else seed
+    request = request._replace(logits=ranks.gathered(own, widths), negative=other, seed=seed)
+    if all(is_builtin(one.chain[place]) for one in distinct for place in one.unlowered):
         tokens = backend_for(request).sample(request)
+    else:  # A user's stage may fail on one rank alone, or give another token there.
+        with ranks.comparing(math.prod(shape), RuntimeError, "a stage failed on rank {}") as drawn:
+            drawn += backend_for(request).sample(request).ravel().tolist()
+        tokens = own.new_tensor([first for first, *_ in drawn], dtype=torch.int64).reshape(shape)
     return tokens if is_tensor(part) else tokens.numpy() if shape else tokens.item()
 
 
@@ -124,36 +113,43 @@ class _Ranks:
         self._count = distributed.get_world_size(group)
         self._device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
 
-    def _exchange(self, tensor: Any) -> Any:
-        """Every rank's tensor, along a new first axis. Bytes suit any backend."""
-        sent = tensor.to(self._device).contiguous()
+    def _all_gather(self, sent: Any) -> Any:
         received = sent.new_empty((self._count, *sent.shape))
         if sent.numel():
-            rows = received.view(self._count, -1).view(torch.uint8)
-            distributed.all_gather(list(rows), sent.view(-1).view(torch.uint8), group=self._group)
+            distributed.all_gather(list(received.unbind()), sent, group=self._group)
         return received
 
     @contextlib.contextmanager
-    def agreeing(
-        self, mine: Array, error: type[Exception], words: str
-    ) -> Iterator[tuple[Array, Array]]:
-        """The body fills in `mine`. All then learn every rank's, or raise if any body raised."""
-        said, has_worked = np.empty((self._count, len(mine)), mine.dtype), False
+    def comparing(self, size: int, error: type[Exception], words: str) -> Iterator[list[Any]]:
+        """The body lists `size` integers, and each then becomes a tuple with every rank's.
+
+        If the body raises on any rank, the others raise `error`.
+        """
+        numbers: list[Any] = []
         try:
-            yield mine, said
-            has_worked = True
-        finally:
-            message = np.append(mine.view(np.int64), has_worked)
-            received = self._exchange(torch.from_numpy(message)).numpy(force=True)
-        if not received[:, -1].all():
-            raise error(words.format(received[:, -1].argmin()))
-        said[:] = received[:, :-1].view(mine.dtype)
+            yield numbers
+        except Exception:
+            self._all_gather(torch.zeros(1 + size, dtype=torch.int64, device=self._device))
+            raise
+        sent = torch.tensor([1, *numbers], device=self._device)
+        has_worked, *numbers[:] = zip(*self._all_gather(sent).tolist(), strict=True)
+        if not all(has_worked):
+            raise error(f"{words.format(has_worked.index(0))}: see its error")
 
     def gathered(self, part: Any, widths: list[int]) -> Any:
         if (missing := max(widths) - part.shape[-1]) > 0:
             part = torch.nn.functional.pad(part, (0, missing))
-        parts = zip(self._exchange(part), widths, strict=True)
-        return torch.cat([one[..., :width] for one, width in parts], -1).to(part.device)
+        parts = self._all_gather(part.to(self._device).contiguous())
+        if min(widths) == max(widths):  # For one row, this copies nothing.
+            return parts.movedim(0, -2).flatten(-2).to(part.device)
+        trimmed = [one[..., :width] for one, width in zip(parts, widths, strict=True)]
+        return torch.cat(trimmed, -1).to(part.device)
+
+
+def _check_same(digests: list[int], what: str) -> None:
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise ValueError(f"every rank needs the same {what}, but 0 and {rank} differ")
 
 
 def _as_tensor(logits: Any, name: str) -> Any:
@@ -167,26 +163,15 @@ def _as_tensor(logits: Any, name: str) -> Any:
     return logits.detach().resolve_neg()
 
 
-def _whole_negative(table: Any, ranks: _Ranks, widths: list[int], found: list[int]) -> Any:
-    vocabulary = sum(widths)
+def _own_slice(negative: Any, own: int, widths: list[int], found: list[int]) -> Any:
+    """Every rank checks every rank's width, so that all raise or none does."""
     for rank, width in enumerate(found):
-        if width not in (widths[rank], vocabulary):
+        if width not in (widths[rank], sum(widths)):
             raise ValueError(
                 f"negative has {width} tokens in a row, but rank {rank}'s slice has "
-                f"{widths[rank]} and the vocabulary {vocabulary}"
+                f"{widths[rank]} and the vocabulary {sum(widths)}"
             )
-    if found[ranks.own] != widths[ranks.own]:
-        table = table.narrow(-1, sum(widths[: ranks.own]), widths[ranks.own])
-    return ranks.gathered(table, widths)
-
-
-def _agreed_tokens(request: Request, ranks: _Ranks) -> Any:
-    """A user's stage may fail on one rank alone, or give another token there."""
-    size = math.prod(request.logits.shape[:-1])
-    with ranks.agreeing(np.zeros(size, np.int64), *_FAILED_STAGE) as (mine, said):
-        tokens = backend_for(request).sample(request)
-        mine[:] = tokens.numpy(force=True).ravel()
-    return torch.from_numpy(said[0]).reshape(tokens.shape).to(tokens.device)
+    return negative.narrow(-1, 0 if found[own] == widths[own] else sum(widths[:own]), widths[own])
 
 
 def _fingerprint(request: Request, plans: Plan | list[Plan], shape: Shape) -> int:

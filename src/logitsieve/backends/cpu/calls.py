@@ -112,7 +112,7 @@ def _run(
         pool.share(functools.partial(_work, batch, precision, table, held), rows, batch.vocabulary)
     else:
         try:  # Looking at each column first would show in the time of a call.
-            _ONE_JOB.pack_into(table, 0, *header, *columns)
+            _ONE_JOB.pack_into(table.data, 0, *header, *columns)
         except (struct.error, TypeError):
             _fill(table, header, columns)
         _work(batch, precision, table, held)
