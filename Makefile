@@ -18,7 +18,8 @@ OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
 NEWEST_PYTHON := 3.15
 NEWEST_PACKAGES := numba==0.68.1
 
-.PHONY: setup run test test-arm test-versions test-engines test-gpu lint bench bench-gpu docs
+.PHONY: setup run test test-arm test-versions test-engines test-gpu lint bench bench-gpu docs \
+	docs-figures
 
 setup: .venv/.ready
 
@@ -32,9 +33,13 @@ setup: .venv/.ready
 	$(INSTALL) --editable ".[hf]" >&2
 	touch $@
 
+.venv/.docs-ready: .venv/.pip-ready pyproject.toml constraints.txt
+	$(INSTALL) --editable . --group docs >&2
+	touch $@
+
 .venv/.ready: .venv/.pip-ready pyproject.toml constraints.txt
 	$(INSTALL) --editable ".[eval,gpu,play]" --group dev >&2
-	touch $@ .venv/.run-ready
+	touch $@ .venv/.run-ready .venv/.docs-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone
 # else Playwright's own.
@@ -102,8 +107,12 @@ bench: .venv/.peers-ready .venv/.browser-ready
 bench-gpu:
 	@$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# The generated parts of the manual.
-docs: .venv/.browser-ready
+# The manual as a site, in site/. The variable hides the theme's notice about MkDocs 2.
+docs: .venv/.docs-ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict $(ARGS)
+
+# The generated tables and pictures that are kept in docs/.
+docs-figures: .venv/.browser-ready
 	$(BIN)/python -m scripts.engine_table docs/engines.md
 	$(BIN)/python -m scripts.cuts_picture docs/cuts.png
 	$(BIN)/python -m scripts.playground_picture docs/playground.png

@@ -1,20 +1,26 @@
-"""Runs the examples in the README and the docs, with a tiny model in place of the real one."""
+"""Runs the examples in the README and the docs, with a tiny model, and builds the site."""
 
+import ast
 import doctest
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import logitsieve as ls
 from logitsieve.cli import app
 from logitsieve.stages.base import STAGES
 from scripts import engine_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The site must build without these, so importing any of them is made to fail.
+ENGINES = ["llama_cpp", "torch", "transformers", "vllm"]
 SMALLER = {
     "compare": ["--prompts", "2", "--max-tokens", "4"],
     "play": ["--port", "0", "--no-browser"],
@@ -73,9 +79,39 @@ def test_links_lead_somewhere(page):
 
 def test_the_table_of_engines_is_current():
     page = (ROOT / "docs" / "engines.md").read_text()
-    assert engine_table.updated(page) == page, "run: make docs"
+    assert engine_table.updated(page) == page, "run: make docs-figures"
 
 
 def test_every_stage_is_documented():
     page = (ROOT / "docs" / "stages.md").read_text()
     assert [name for name in STAGES if f"`{name}(" not in page] == []
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The text of each page. The build is strict, so a broken link or anchor fails it."""
+    folder = tmp_path_factory.mktemp("site")
+    program = f"import sys; sys.modules.update(dict.fromkeys({ENGINES})); "
+    program += "from mkdocs.__main__ import cli; cli()"
+    command = [sys.executable, "-c", program, "build", "--strict", "--site-dir", folder]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return {str(page.relative_to(folder)): page.read_text() for page in folder.rglob("*.html")}
+
+
+def test_the_reference_has_every_public_name(site):
+    names = [*ls.__all__, *(f"classic.{name}" for name in ls.classic.__all__)]
+    for path in (ROOT / "src" / "logitsieve" / "adapters").glob("[!_]*.py"):
+        (listed,) = re.findall(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S)
+        names += [f"adapters.{path.stem}.{name}" for name in ast.literal_eval(listed)]
+    reference = "".join(text for name, text in site.items() if name.startswith("api/"))
+    assert [name for name in names if f'id="logitsieve.{name}"' not in reference] == []
+
+
+def test_the_site_loads_nothing_from_other_hosts(site):
+    loads = r"""<(?:script|link|img|iframe)\b[^>]*\b(?:src|href)="(?:https?:)?//[^"]*"""
+    assert re.findall(loads, "".join(site.values())) == []
+
+
+def test_chains_in_the_sites_tables_have_no_backslash(site):
+    assert "<code>MinP(0.1) | Temperature(0.8)</code>" in site["choosing.html"]
