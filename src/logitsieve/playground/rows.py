@@ -10,14 +10,14 @@ from logitsieve.generation import Continuation, Model
 Ids = tuple[int, ...]
 
 _ROW_BYTES = 2**29
-_READINGS = 8  # Two tabs of two chains, each with a negative prompt.
+_CONTINUATIONS = 8  # Two tabs of two chains, each with a negative prompt.
 
 
 class LogitsCache:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._rows = LRUCache[tuple[Ids, Ids], Array](_ROW_BYTES, lambda row: row.nbytes)
-        self._continuations = LRUCache[tuple[Ids, Ids], Continuation](_READINGS)
+        self._continuations = LRUCache[tuple[Ids, Ids], Continuation](_CONTINUATIONS)
         # Two locks, so that a slider need not wait while the model writes for another tab.
         self._looking, self._running = threading.Lock(), threading.Lock()
 

@@ -6,14 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import (
-    KEEPS_TOP,
-    MOVES_TOP,
-    Builtin,
-    Cut,
-    Selection,
-    builtin,
-)
+from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Builtin, Cut, Selection, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import ranking, shortest_prefix, softmax
