@@ -93,6 +93,7 @@ def test_state_guidance_and_other_shapes(ranks):
     check(ranks, logits[0], chains, negative=logits[1], **given)
     check(ranks, logits[0, 0, 0].double().numpy(), "TopP(0.9)", seed=1, lane=5)
     check(ranks, np.zeros((0, 9), np.float32), "TopP(0.9)")
+    check(ranks, logits[0, 0, :1].float().numpy()[::-1], "TopP(0.9)", seed=1)
 
 
 def with_negative(rank, logits, negative):
@@ -127,6 +128,9 @@ def in_its_own_form(rank, logits):
     """Ranks differ in how they hold the same arguments, and rank 1 has no tokens at all."""
     form = torch.tensor if rank else list
     given = {"seed": form([3, 4]), "generated": form([[1], [2]]), "mask": form([True] * 9)}
+    if rank:
+        given |= {"mask": np.int32([511]), "step": [1, 1], "negative": np.zeros((2, 0))}
+    given.setdefault("negative", np.zeros(9))
     part = logits if rank == 0 else torch.zeros(2, 0, dtype=torch.float64)
     return sharded.sample(part, ["TopK(3)", ls.PresencePenalty(2)], **given).tolist()
 
@@ -174,7 +178,8 @@ def disagree(rank, name, value):
         ("chain", "TopP(0.5)", "the same chain"),
         ("seed", 2, "the same chain, seed"),
         ("generated", [7], "the same chain, seed"),
-        ("mask", np.arange(100) > 0, "the same chain, seed"),
+        ("lane", 5, "the same chain, seed"),
+        ("mask", np.ones(7, bool), "rank 1 was given a bad argument"),
         ("negative", np.zeros(50), "the same leading shape"),
     ],
 )

@@ -44,7 +44,7 @@ def literal(value: Any) -> str:
 
 
 class Stage(ABC):
-    """One step of a chain. Subclass it and define `apply` to make your own.
+    """One rule in a chain. Subclass it and define `apply` to make your own.
 
     Join stages into a `Chain` with `|`. Your own stages run on the reference backend.
 

@@ -106,6 +106,12 @@ def test_a_public_name_takes_the_same_arguments(path):
     assert [one for one in found if one not in pinned and one[2] is None] == []
 
 
+def test_a_moved_module_is_the_same_module():
+    from logitsieve.converting.convert import convert
+
+    assert ls.settings.converting.convert is ls.converting.convert is convert
+
+
 def test_commands_take_the_same_flags():
     found = scenes.flags()
     for command, pinned in stored("flags").items():

@@ -1,11 +1,11 @@
 """Draw from logits whose vocabulary is split over ranks.
 
-A call is two collectives. In a small one the ranks compare their widths, arguments and errors, so
-that none can hang or go its own way. They then gather the rows, and each draws the same tokens.
+A call is two collectives. In a small one the ranks learn each other's widths. The other gathers the
+rows, with a digest of each rank's arguments, which could not be checked without the widths. Both
+carry any error, so no rank can hang or go its own way.
 """
 
 import contextlib
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -14,22 +14,15 @@ import numpy as np
 
 from logitsieve.backends.dispatch import backend_for, check_name
 from logitsieve.core import arguments
-from logitsieve.core.arguments import Shape, fresh_seed
-from logitsieve.core.arrays import (
-    BFLOAT16,
-    check_shape,
-    is_tensor,
-    read_logits,
-    to_numpy,
-    wrong_type,
-)
-from logitsieve.core.plan import Plan, read_plans
+from logitsieve.core.arguments import fresh_seed, of_row
+from logitsieve.core.arrays import BFLOAT16, Array, check_shape, is_tensor, read_logits, wrong_type
+from logitsieve.core.batch import Batch
+from logitsieve.core.plan import Plan
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import wants_flags
 from logitsieve.sampling import BackendName, Chains, OnInvalid
 from logitsieve.stages.base import is_builtin
 from logitsieve.support.extras import require
-from logitsieve.support.limits import MAX_VOCABULARY
 
 torch, distributed = require("torch", "hf"), require("torch.distributed", "hf")
 
@@ -75,33 +68,38 @@ def sample(
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
     """
     ranks = _Ranks(group)
-    with ranks.comparing(5, ValueError, "rank {} was given a bad argument") as numbers:
-        check_name(backend)
-        own, flag = _as_tensor(part, "part"), wants_flags(on_invalid)
+    with ranks.failing_together(4):
+        own = _as_tensor(part, "part")
         other = None if negative is None else _as_tensor(negative, "negative")
-        request = Request(
-            own, chain, backend, flag, mask, other, seed, lane, step, prompt, generated, state
-        )
-        shape = tuple(own.shape[:-1])
-        plan, distinct = read_plans(chain, shape, MAX_VOCABULARY, has_negative=True)
-        form = _digest((shape, own.dtype, other is not None and (other.shape[:-1], other.dtype)))
-        numbers += form, _fingerprint(request, plan, shape), fresh_seed() >> 1, own.shape[-1]
-        numbers.append(0 if other is None else other.shape[-1])
-    forms, fingerprints, seeds, widths, negative_widths = numbers
+    shape = tuple(own.shape[:-1])
+    form = _digest(shape, own.dtype, other is not None and other.dtype)
+    numbers = [form, fresh_seed() >> 1, own.shape[-1], 0 if other is None else other.shape[-1]]
+    (forms, seeds, widths, negative_widths), _ = ranks.exchange(numbers)
     _check_same(forms, "leading shape and type of logits")
-    _check_same(fingerprints, "chain, seed, step, history, state and mask")
-    check_shape((sum(widths),), "part")
 
+    with ranks.failing_together(1, own := _padded(own, widths)):
+        check_name(backend)
+        if other is not None:
+            other = _own_slice(other, ranks.own, widths, negative_widths)
+        whole, against = (_stand_in(one, sum(widths)) for one in (own, other))
+        flag, seed = wants_flags(on_invalid), seeds[0] if seed is None else seed
+        request = Request(
+            whole, chain, backend, flag, mask, against, seed, lane, step, prompt, generated, state
+        )
+        batch = Batch(request)
+    (fingerprints,), parts = ranks.exchange([_fingerprint(batch, flag)], own)
+    _check_same(fingerprints, "chain, seed, step, history, state and mask")
     if other is not None:
-        other = ranks.gathered(_own_slice(other, ranks.own, widths, negative_widths), widths)
-    seed = seeds[0] if seed is None else seed
-    request = request._replace(logits=ranks.gathered(own, widths), negative=other, seed=seed)
-    if all(is_builtin(one.chain[place]) for one in distinct for place in one.unlowered):
+        rows = arguments.as_rows("negative", other, shape).expand(batch.size, -1)
+        other = _joined(ranks.exchange([], _padded(rows, widths))[1], widths)
+
+    request = request._replace(logits=_joined(parts, widths), negative=other)
+    if all(is_builtin(plan.chain[place]) for plan in batch.plans for place in plan.unlowered):
         tokens = backend_for(request).sample(request)
     else:  # A user's stage may fail on one rank alone, or give another token there.
-        with ranks.comparing(math.prod(shape), RuntimeError, "a stage failed on rank {}") as drawn:
-            drawn += backend_for(request).sample(request).ravel().tolist()
-        tokens = own.new_tensor([first for first, *_ in drawn], dtype=torch.int64).reshape(shape)
+        with ranks.failing_together(0, own.new_empty(shape, dtype=torch.int64)):
+            tokens = backend_for(request).sample(request)
+        tokens = ranks.exchange([], tokens, RuntimeError, "a stage failed on rank {}")[1][0]
     return tokens if is_tensor(part) else tokens.numpy() if shape else tokens.item()
 
 
@@ -113,37 +111,59 @@ class _Ranks:
         self._count = distributed.get_world_size(group)
         self._device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
 
-    def _all_gather(self, sent: Any) -> Any:
-        received = sent.new_empty((self._count, *sent.shape))
-        if sent.numel():
-            distributed.all_gather(list(received.unbind()), sent, group=self._group)
-        return received
+    def _all_gather(self, numbers: list[int], tensor: Any) -> tuple[list[list[int]], Any]:
+        """The numbers travel as the first bytes of the tensor's message."""
+        sent = torch.tensor(numbers, device=self._device)
+        if tensor is not None:
+            sent = torch.cat([sent.view(tensor.dtype), tensor.to(self._device).reshape(-1)])
+        received = sent.new_empty((self._count, len(sent)))
+        distributed.all_gather(list(received.unbind()), sent, group=self._group)
+        if tensor is None:
+            return received.tolist(), None
+        start = len(sent) - tensor.numel()
+        heads = torch.cat(received[:, :start].unbind()).view(torch.int64).view(self._count, -1)
+        return heads.tolist(), received[:, start:].reshape(self._count, *tensor.shape).to(
+            tensor.device
+        )
 
-    @contextlib.contextmanager
-    def comparing(self, size: int, error: type[Exception], words: str) -> Iterator[list[Any]]:
-        """The body lists `size` integers, and each then becomes a tuple with every rank's.
-
-        If the body raises on any rank, the others raise `error`.
-        """
-        numbers: list[Any] = []
-        try:
-            yield numbers
-        except Exception:
-            self._all_gather(torch.zeros(1 + size, dtype=torch.int64, device=self._device))
-            raise
-        sent = torch.tensor([1, *numbers], device=self._device)
-        has_worked, *numbers[:] = zip(*self._all_gather(sent).tolist(), strict=True)
+    def exchange(
+        self,
+        numbers: list[int],
+        tensor: Any = None,
+        error: type[Exception] = ValueError,
+        words: str = "rank {} was given a bad argument",
+    ) -> tuple[list[Any], Any]:
+        """Each number as a tuple with every rank's, and their tensors along a new first axis."""
+        heads, tensors = self._all_gather([1, *numbers], tensor)
+        has_worked, *columns = zip(*heads, strict=True)
         if not all(has_worked):
             raise error(f"{words.format(has_worked.index(0))}: see its error")
+        return columns, tensors
 
-    def gathered(self, part: Any, widths: list[int]) -> Any:
-        if (missing := max(widths) - part.shape[-1]) > 0:
-            part = torch.nn.functional.pad(part, (0, missing))
-        parts = self._all_gather(part.to(self._device).contiguous())
-        if min(widths) == max(widths):  # For one row, this copies nothing.
-            return parts.movedim(0, -2).flatten(-2).to(part.device)
-        trimmed = [one[..., :width] for one, width in zip(parts, widths, strict=True)]
-        return torch.cat(trimmed, -1).to(part.device)
+    @contextlib.contextmanager
+    def failing_together(self, size: int, tensor: Any = None) -> Iterator[None]:
+        """If the body raises, take part in the next exchange all the same, to tell the others."""
+        try:
+            yield
+        except Exception:
+            self._all_gather([0] * (1 + size), tensor)
+            raise
+
+
+def _padded(part: Any, widths: list[int]) -> Any:
+    missing = max(widths) - part.shape[-1]
+    return torch.nn.functional.pad(part, (0, missing)) if missing else part
+
+
+def _joined(parts: Any, widths: list[int]) -> Any:
+    return torch.cat([one[..., :width] for one, width in zip(parts, widths, strict=True)], -1)
+
+
+def _stand_in(part: Any, vocabulary: int) -> Array | None:
+    """Whole rows in shape alone, to check the other arguments against."""
+    if part is None:
+        return None
+    return np.broadcast_to(np.empty(vocabulary, np.float32), (*part.shape[:-1], vocabulary))
 
 
 def _check_same(digests: list[int], what: str) -> None:
@@ -154,7 +174,7 @@ def _check_same(digests: list[int], what: str) -> None:
 
 def _as_tensor(logits: Any, name: str) -> Any:
     if not is_tensor(logits):
-        array = np.require(read_logits(logits, name)[0], requirements=["C", "W"])
+        array = np.array(read_logits(logits, name)[0])  # torch takes few of NumPy's views.
         tensor = torch.from_numpy(array)
         return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
     if logits.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
@@ -174,29 +194,17 @@ def _own_slice(negative: Any, own: int, widths: list[int], found: list[int]) -> 
     return negative.narrow(-1, 0 if found[own] == widths[own] else sum(widths[:own]), widths[own])
 
 
-def _fingerprint(request: Request, plans: Plan | list[Plan], shape: Shape) -> int:
-    """Equal for equal arguments, whether they come as lists, arrays or tensors."""
-    chains = [_chain_digest(plan) for plan in (plans if isinstance(plans, list) else [plans])]
-    counters = [
-        None if value is None else arguments.read_counters(name, value, bits, shape)
-        for name, bits in (("seed", 64), ("step", 32), ("lane", 32))
-        for value in [getattr(request, name)]
-    ]
-    histories = [
-        arguments.read_history(name, getattr(request, name), shape)
-        for name in ("prompt", "generated")
-    ]
-    # With "flag", a bad id raises or not by whether it is in a tensor.
-    flags = request.flag and [is_tensor(request.prompt), is_tensor(request.generated)]
-    starts = [arguments.of_row(plans, row).start_state for row in range(math.prod(shape))]
-    states = arguments.read_states(request.state, starts, shape)
-    return _digest([chains, counters, histories, flags, repr(states), _mask_rows(request.mask)])
-
-
-def _mask_rows(mask: Any) -> Any:
-    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
-        return list(map(_mask_rows, mask))
-    return None if mask is None else to_numpy(mask, "mask")
+def _fingerprint(batch: Batch, flag: bool) -> int:
+    """Of the checked arguments, so that lists, arrays and tensors of equal values agree."""
+    digest = _digest(
+        batch.seed, batch.step, batch.lane, batch.state, batch.mask, batch.spoiled, flag
+    )
+    for row in range(batch.size):
+        prompt, generated = of_row(batch.prompt, row), of_row(batch.generated, row)
+        digest = _digest(
+            digest, _chain_digest(of_row(batch.plan, row)), len(prompt), prompt, generated
+        )
+    return digest
 
 
 def _chain_digest(plan: Plan) -> int:
@@ -207,11 +215,9 @@ def _chain_digest(plan: Plan) -> int:
     return int(digest)
 
 
-def _digest(value: Any, digest: int = 0) -> int:
-    if isinstance(value, list):
-        for item in value:
-            digest = _digest(item, zlib.crc32(b",", digest))
-        return digest
-    return zlib.crc32(
-        value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode(), digest
-    )
+def _digest(*values: Any) -> int:
+    digest = 0
+    for value in values:
+        is_array = isinstance(value, np.ndarray)
+        digest = zlib.crc32(value.tobytes() if is_array else repr(value).encode(), digest)
+    return digest

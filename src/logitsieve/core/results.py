@@ -11,12 +11,13 @@ from logitsieve.core.arguments import State, of_row
 from logitsieve.core.arrays import Array, like_input, narrow
 from logitsieve.core.batch import Batch
 from logitsieve.core.faults import fault_error
+from logitsieve.support.pickling import Versioned
 
 FLAGGED = -1
 
 
 @dataclass(frozen=True)
-class Draw:
+class Draw(Versioned):
     """A token for each row, with its log-probabilities and the state to pass to the next call.
 
     For a single row that is not a tensor, the first three fields are plain numbers. A row flagged

@@ -51,11 +51,6 @@ class Builtin(Stage, Versioned):
             value = domain.check(f"{type(self).__name__}: {name}", getattr(self, name))
             object.__setattr__(self, name, value)
 
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update({name: value for name, value in vars(self).items() if name != "_plan"})
-        return twin
-
     def _to_plain(self) -> Plain:
         biases = {k: dict(v) for k, v in vars(self).items() if isinstance(v, BiasMap)}
         return biases | {"_plan": LEFT_OUT}  # Backends keep it here, and it holds addresses.

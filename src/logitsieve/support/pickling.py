@@ -16,11 +16,12 @@ _FORMAT_KEY = "pickle_format"
 
 _MOVED = {
     "auditing": "settings.auditing",
-    "auditing.report": "settings.auditing.report",
-    "auditing.search": "settings.auditing.search",
     "backends.device_state": "core.device_state",
     "converting": "settings.converting",
+    "extras": "support.extras",
+    "limits": "support.limits",
     "results": "core.results",
+    "terminal": "support.terminal",
     "text": "core.tokenizer",
 }
 """Modules that format 1 pickles, or programs of that time, may name."""
@@ -58,12 +59,15 @@ class Versioned:
 
 def keep_old_names() -> None:
     """Call this once the package is imported."""
-    modules = {old: importlib.import_module(f"logitsieve.{new}") for old, new in _MOVED.items()}
-    modules["transcript"] = ModuleType("logitsieve.transcript")
-    vars(modules["transcript"]).update(Transcript=_Transcript)
-    for old, module in modules.items():
-        parent, _, name = f"logitsieve.{old}".rpartition(".")
-        sys.modules[f"{parent}.{name}"] = vars(sys.modules[parent])[name] = module
+    for old, new in _MOVED.items():
+        old, new = f"logitsieve.{old}", f"logitsieve.{new}"
+        parent, _, name = old.rpartition(".")
+        vars(sys.modules[parent])[name] = importlib.import_module(new)
+        for path, module in list(sys.modules.items()):  # Else a submodule would run a second time.
+            if f"{path}.".startswith(f"{new}."):
+                sys.modules[old + path.removeprefix(new)] = module
+    transcript = sys.modules["logitsieve.transcript"] = ModuleType("logitsieve.transcript")
+    vars(transcript).update(Transcript=_Transcript)
     assembly = vars(sys.modules["logitsieve.settings.assembly"])
     assembly["Step"] = assembly["EngineStage"]
 

@@ -116,9 +116,9 @@ def gather(row: Row, order: Order, near: Boundary, far: Boundary) -> tensor:
         x, ids, sweep = next_tile(row, sweep, floor)
         keys = keys_of(order, x)
         chosen = is_up_to(keys, ids, far) & ~is_up_to(keys, ids, near)
-        count = append_chosen(chosen, sweep.blocks, row.sorted_ids, count, row.sorted_room)
+        count = append_chosen(chosen, sweep.blocks, row.sorted_ids, count, row.sorted_capacity)
     tl.debug_barrier()
-    count, done = tl.minimum(count, row.sorted_room), 0
+    count, done = tl.minimum(count, row.sorted_capacity), 0
     while done < count:
         slots = done + tl.arange(0, CHUNK)
         values, tokens = read_addresses(row, tl.load(row.sorted_ids + slots, slots < count, 0))

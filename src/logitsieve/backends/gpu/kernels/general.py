@@ -44,8 +44,9 @@ from logitsieve.backends.gpu.kernels.tables import TokenHistory
 _LOWEST_FLOAT32 = tl.constexpr(-(2.0**128) + 2.0**104)
 _TOSS, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
 
-_NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds history_room
-    state_room integers_stride list_room sorted_room mode top_count after_quick""".split()
+_NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds
+    history_capacity state_capacity integers_stride list_capacity sorted_capacity mode top_count
+    after_quick""".split()
 
 
 # Nothing is specialised, so that this, the slowest to compile, compiles once for each dtype.
@@ -63,12 +64,12 @@ def run_programs(
     requests: Requests,
     slot_count: tensor,
     signed_seeds: tensor,
-    history_room: tensor,
-    state_room: tensor,
+    history_capacity: tensor,
+    state_capacity: tensor,
     scratch: Scratch,
     integers_stride: tensor,
-    list_room: tensor,
-    sorted_room: tensor,
+    list_capacity: tensor,
+    sorted_capacity: tensor,
     results: Results,
     mode: tensor,
     top_count: tensor,
@@ -84,9 +85,9 @@ def run_programs(
     header = read_header(program, logits)
     prompt_length = tl.load(requests.prompt_lengths + slot).to(tl.int32)
     length = prompt_length + tl.load(requests.generated_lengths + slot).to(tl.int32)
-    history = TokenHistory(requests.history + slot * history_room, prompt_length, length)
+    history = TokenHistory(requests.history + slot * history_capacity, prompt_length, length)
     valid &= found & (earlier < vocabulary) & ((earlier >= 0) | (mode != ACCEPT))
-    valid &= ~header.reads_history | (length <= history_room)
+    valid &= ~header.reads_history | (length <= history_capacity)
     valid &= ~header.is_guided | (negative_stride >= 0)
     given = MaskedLogits(
         logits + index * stride, vocabulary, mask + index * mask_stride, truth(mask_stride >= 0)
@@ -100,7 +101,7 @@ def run_programs(
         blocks = tl.cdiv(vocabulary, BLOCK)
         bits = scratch.integers + index * integers_stride
         list_ids = bits + blocks * (BLOCK // 32)
-        list_values = scratch.floats + index * (list_room + sorted_room)
+        list_values = scratch.floats + index * (list_capacity + sorted_capacity)
         row = Row(
             MaskedLogits(given.logits, vocabulary, bits, tl.full((), 1, tl.int1)),
             scratch.peaks + index * blocks,
@@ -108,18 +109,18 @@ def run_programs(
             list_ids,
             list_values,
             list_editable(header, history, vocabulary, bits, list_ids),
-            list_ids + list_room,  # The marks and the sorted ids are never in use together.
-            list_ids + list_room,
-            list_values + list_room,
-            sorted_room,
+            list_ids + list_capacity,  # The marks and the sorted ids are never in use together.
+            list_ids + list_capacity,
+            list_values + list_capacity,
+            sorted_capacity,
         )
         run = Run(
             program,
             header.ops,
             header.whole,
             _toss(program, header, stream),
-            requests.state + slot * state_room,
-            results.state + index * state_room,
+            requests.state + slot * state_capacity,
+            results.state + index * state_capacity,
             tl.where(mode == ACCEPT, earlier, 0).to(tl.int32),
         )
         width = tl.where(mode == ROWS, vocabulary, 2 + top_count)

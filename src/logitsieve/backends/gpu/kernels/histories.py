@@ -44,14 +44,14 @@ def append_ids(
     tl.store(prompt_lengths + index, -1, bad != 0)
 
 
-@triton.jit(do_not_specialize=["slot_count", "history_room", "state_room"])
+@triton.jit(do_not_specialize=["slot_count", "history_capacity", "state_capacity"])
 def record_tokens(
     tokens: tensor,
     next_state: tensor,
     requests: Requests,
     slot_count: tensor,
-    history_room: tensor,
-    state_room: tensor,
+    history_capacity: tensor,
+    state_capacity: tensor,
 ) -> None:
     """Move each request on by its token, unless that is flagged."""
     index = tl.program_id(0).to(tl.int64)
@@ -62,10 +62,12 @@ def record_tokens(
     tl.debug_barrier()
     if token >= 0:
         length = prompt_length + generated
-        tl.store(requests.history + slot * history_room + length, token, length < history_room)
+        tl.store(
+            requests.history + slot * history_capacity + length, token, length < history_capacity
+        )
         tl.store(requests.generated_lengths + slot, generated + 1)
         tl.store(requests.steps + slot, step + 1)
         places = tl.arange(0, _MOST_STATES)
-        live = places < state_room
-        state = tl.load(next_state + index * state_room + places, live, 0.0)
-        tl.store(requests.state + slot * state_room + places, state, live)
+        live = places < state_capacity
+        state = tl.load(next_state + index * state_capacity + places, live, 0.0)
+        tl.store(requests.state + slot * state_capacity + places, state, live)

@@ -36,7 +36,7 @@ class Row(NamedTuple):
     """A number for each token of the list, for one op's own use."""
     sorted_ids: tensor
     sorted_values: tensor
-    sorted_room: tensor
+    sorted_capacity: tensor
 
 
 class Sweep(NamedTuple):
