@@ -110,6 +110,7 @@ def test_the_negative_logits_may_be_whole_and_of_another_type(ranks):
 
 
 def measure(rank, logits, chain):
+    draw(rank, logits, chain, {})  # The first call learns the vocabulary.
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:
         tokens = draw(rank, logits, chain, {"seed": 1, "generated": [28, 260, 30]})
     return tokens, [call.args[1].nbytes for call in gathers.call_args_list]
@@ -139,6 +140,18 @@ def test_ranks_may_hold_their_arguments_differently(ranks):
     logits, chains = np.cos(np.arange(18.0)).reshape(2, 9), ["TopK(3)", "PresencePenalty(2)"]
     expected = ls.sample(logits, chains, seed=[3, 4], generated=[[1], [2]]).tolist()
     assert all(tokens == expected for tokens in ranks(in_its_own_form, logits))
+
+
+def with_equal_widths(rank, logits):
+    part = logits.chunk(dist.get_world_size(), -1)[rank]
+    return sharded.sample(part, "TopP(0.9) | Ban([599])", seed=1).tolist()
+
+
+@pytest.mark.parametrize("shape", [(600,), (1, 600), (2, 3, 600)])
+def test_equal_widths(shape, ranks):
+    logits = torch.from_numpy(np.random.default_rng(0).normal(size=shape)).half()
+    expected = ls.sample(logits, "TopP(0.9) | Ban([599])", seed=1).tolist()
+    assert all(tokens == expected for tokens in ranks(with_equal_widths, logits))
 
 
 def test_no_seed_agrees_across_ranks(ranks):
@@ -174,6 +187,7 @@ def disagree(rank, name, value):
     [
         ("part", np.zeros((2, 50), int), "rank 1 was given a bad argument"),
         ("part", np.zeros((3, 50), np.float32), "the same leading shape"),
+        ("part", np.zeros((2, 50, 1), np.float32), "the same leading shape"),
         ("chain", "TopK(", "rank 1 was given a bad argument"),
         ("chain", "TopP(0.5)", "the same chain"),
         ("seed", 2, "the same chain, seed"),

@@ -1,20 +1,18 @@
 """Draw from logits whose vocabulary is split over ranks.
 
-A call is two collectives. In a small one the ranks learn each other's widths. The other gathers the
-rows, with a digest of each rank's arguments, which could not be checked without the widths. Both
-carry any error, so no rank can hang or go its own way.
+In one small round the ranks compare their widths, arguments and errors, so that none can hang or go
+its own way. They then gather the rows, and each draws the same tokens.
 """
 
-import contextlib
+import math
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitsieve.backends.dispatch import backend_for, check_name
-from logitsieve.core import arguments
-from logitsieve.core.arguments import fresh_seed, of_row
+from logitsieve.core.arguments import as_rows, fresh_seed, of_row
 from logitsieve.core.arrays import BFLOAT16, Array, check_shape, is_tensor, read_logits, wrong_type
 from logitsieve.core.batch import Batch
 from logitsieve.core.plan import Plan
@@ -27,6 +25,11 @@ from logitsieve.support.extras import require
 torch, distributed = require("torch", "hf"), require("torch.distributed", "hf")
 
 __all__ = ["sample"]
+
+_MUST_MATCH = {
+    "form": "leading shape and type of logits",
+    "fingerprint": "chain, seed, step, history, state and mask",
+}
 
 
 def sample(
@@ -68,39 +71,19 @@ def sample(
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
     """
     ranks = _Ranks(group)
-    with ranks.failing_together(4):
-        own = _as_tensor(part, "part")
-        other = None if negative is None else _as_tensor(negative, "negative")
-    shape = tuple(own.shape[:-1])
-    form = _digest(shape, own.dtype, other is not None and other.dtype)
-    numbers = [form, fresh_seed() >> 1, own.shape[-1], 0 if other is None else other.shape[-1]]
-    (forms, seeds, widths, negative_widths), _ = ranks.exchange(numbers)
-    _check_same(forms, "leading shape and type of logits")
-
-    with ranks.failing_together(1, own := _padded(own, widths)):
-        check_name(backend)
-        if other is not None:
-            other = _own_slice(other, ranks.own, widths, negative_widths)
-        whole, against = (_stand_in(one, sum(widths)) for one in (own, other))
-        flag, seed = wants_flags(on_invalid), seeds[0] if seed is None else seed
-        request = Request(
-            whole, chain, backend, flag, mask, against, seed, lane, step, prompt, generated, state
-        )
-        batch = Batch(request)
-    (fingerprints,), parts = ranks.exchange([_fingerprint(batch, flag)], own)
-    _check_same(fingerprints, "chain, seed, step, history, state and mask")
-    if other is not None:
-        rows = arguments.as_rows("negative", other, shape).expand(batch.size, -1)
-        other = _joined(ranks.exchange([], _padded(rows, widths))[1], widths)
-
-    request = request._replace(logits=_joined(parts, widths), negative=other)
-    if all(is_builtin(plan.chain[place]) for plan in batch.plans for place in plan.unlowered):
+    request = Request(
+        part, chain, backend, False, mask, negative, seed, lane, step, prompt, generated, state
+    )
+    request, plans, widths = _agreed(request, on_invalid, ranks)
+    request = request._replace(
+        logits=ranks.gathered(request.logits, widths),
+        negative=None if negative is None else ranks.gathered(request.negative, widths),
+    )
+    if all(is_builtin(plan.chain[place]) for plan in plans for place in plan.unlowered):
         tokens = backend_for(request).sample(request)
-    else:  # A user's stage may fail on one rank alone, or give another token there.
-        with ranks.failing_together(0, own.new_empty(shape, dtype=torch.int64)):
-            tokens = backend_for(request).sample(request)
-        tokens = ranks.exchange([], tokens, RuntimeError, "a stage failed on rank {}")[1][0]
-    return tokens if is_tensor(part) else tokens.numpy() if shape else tokens.item()
+    else:
+        tokens = _tokens_of_rank_0(request, ranks)
+    return tokens if is_tensor(part) else tokens.numpy() if tokens.ndim else tokens.item()
 
 
 class _Ranks:
@@ -108,55 +91,119 @@ class _Ranks:
         self.own, self._group = distributed.get_rank(group), group
         if self.own < 0:
             raise ValueError("this process is not in the group")
-        self._count = distributed.get_world_size(group)
+        self.count = distributed.get_world_size(group)
         self._device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
 
-    def _all_gather(self, numbers: list[int], tensor: Any) -> tuple[list[list[int]], Any]:
-        """The numbers travel as the first bytes of the tensor's message."""
-        sent = torch.tensor(numbers, device=self._device)
-        if tensor is not None:
-            sent = torch.cat([sent.view(tensor.dtype), tensor.to(self._device).reshape(-1)])
-        received = sent.new_empty((self._count, len(sent)))
-        distributed.all_gather(list(received.unbind()), sent, group=self._group)
-        if tensor is None:
-            return received.tolist(), None
-        start = len(sent) - tensor.numel()
-        heads = torch.cat(received[:, :start].unbind()).view(torch.int64).view(self._count, -1)
-        return heads.tolist(), received[:, start:].reshape(self._count, *tensor.shape).to(
-            tensor.device
-        )
+    def _all_gather(self, sent: Any) -> Any:
+        received = sent.new_empty((self.count, *sent.shape))
+        if sent.numel():
+            distributed.all_gather(list(received.unbind()), sent, group=self._group)
+        return received
 
-    def exchange(
-        self,
-        numbers: list[int],
-        tensor: Any = None,
-        error: type[Exception] = ValueError,
-        words: str = "rank {} was given a bad argument",
-    ) -> tuple[list[Any], Any]:
-        """Each number as a tuple with every rank's, and their tensors along a new first axis."""
-        heads, tensors = self._all_gather([1, *numbers], tensor)
-        has_worked, *columns = zip(*heads, strict=True)
-        if not all(has_worked):
-            raise error(f"{words.format(has_worked.index(0))}: see its error")
-        return columns, tensors
+    def exchange(self, numbers: Sequence[int]) -> Any:
+        """Every rank's list of numbers."""
+        return self._all_gather(torch.tensor(numbers, device=self._device)).tolist()
 
-    @contextlib.contextmanager
-    def failing_together(self, size: int, tensor: Any = None) -> Iterator[None]:
-        """If the body raises, take part in the next exchange all the same, to tell the others."""
+    def gathered(self, part: Any, widths: list[int]) -> Any:
+        if (missing := max(widths) - part.shape[-1]) > 0:
+            part = torch.nn.functional.pad(part, (0, missing))
+        parts = self._all_gather(part.to(self._device).contiguous())
+        if min(widths) == max(widths):  # For one row, this copies nothing.
+            return parts.movedim(0, -2).flatten(-2).to(part.device)
+        trimmed = [one[..., :width] for one, width in zip(parts, widths, strict=True)]
+        return torch.cat(trimmed, -1).to(part.device)
+
+
+class _Report(NamedTuple):
+    """What a rank says in the small round. -1 stands for what it lacks, or failed to find."""
+
+    width: int = -1
+    form: int = -1
+    vocabulary: int = -1
+    """The one that the rank checked its other arguments against."""
+    negative_width: int = -1
+    fingerprint: int = -1
+    seed: int = -1
+
+
+_vocabularies: dict[tuple[int, int], int] = {}
+"""By the number of ranks and this rank's width: the last vocabulary that was a surprise."""
+
+
+def _agreed(
+    given: Request, on_invalid: str, ranks: _Ranks
+) -> tuple[Request, list[Plan], list[int]]:
+    """The request with this rank's slices as tensors, its plans, and every rank's width.
+
+    Checking arguments needs the vocabulary, which only the round tells. So each rank assumes one,
+    and all go round again if any was wrong.
+    """
+    vocabulary = None
+    while True:
+        mine, failure = _Report(), None
         try:
-            yield
-        except Exception:
-            self._all_gather([0] * (1 + size), tensor)
-            raise
+            own = _as_tensor(given.logits, "part")
+            other = None if given.negative is None else _as_tensor(given.negative, "negative")
+            shape, key = tuple(own.shape[:-1]), (ranks.count, own.shape[-1])
+            vocabulary = (
+                _vocabularies.get(key, math.prod(key)) if vocabulary is None else vocabulary
+            )
+            form = _digest(shape, own.dtype, other is not None and other.dtype)
+            mine = _Report(key[1], form, vocabulary, -1 if other is None else other.shape[-1])
+            check_name(given.backend)
+            request = given._replace(flag=wants_flags(on_invalid))
+            whole, against = _stand_in(own, vocabulary), _stand_in(other, vocabulary)
+            seed = 0 if given.seed is None else given.seed
+            batch = Batch(request._replace(logits=whole, negative=against, seed=seed))
+            mine = mine._replace(fingerprint=_fingerprint(batch, request), seed=fresh_seed() >> 1)
+        except Exception as error:
+            failure = error
+        reports = [_Report(*numbers) for numbers in ranks.exchange(mine)]
+        vocabulary = sum(widths := [report.width for report in reports])
+        if min(widths) < 0 or all(report.vocabulary == vocabulary for report in reports):
+            break
+        _vocabularies[key] = vocabulary
+
+    if failure is not None and (mine.width < 0 or min(widths) >= 0):
+        raise failure
+    _check_reports(reports)
+    if other is not None:
+        start = 0 if other.shape[-1] == mine.width else sum(widths[: ranks.own])
+        rows = as_rows("negative", other.narrow(-1, start, mine.width), shape)
+        other = rows.expand(batch.size, -1)
+    seed = reports[0].seed if given.seed is None else given.seed
+    return request._replace(logits=own, negative=other, seed=seed), batch.plans, widths
 
 
-def _padded(part: Any, widths: list[int]) -> Any:
-    missing = max(widths) - part.shape[-1]
-    return torch.nn.functional.pad(part, (0, missing)) if missing else part
+def _check_reports(reports: list[_Report]) -> None:
+    """Every rank checks every report, so that all raise or none does."""
+    for field in ("width", "fingerprint"):
+        for rank, report in enumerate(reports):
+            if getattr(report, field) < 0:
+                raise ValueError(f"rank {rank} was given a bad argument: see its error")
+    for rank, report in enumerate(reports):
+        for field, what in _MUST_MATCH.items():
+            if getattr(report, field) != getattr(reports[0], field):
+                raise ValueError(f"every rank needs the same {what}, but 0 and {rank} differ")
+        if report.negative_width not in (-1, report.width, report.vocabulary):
+            raise ValueError(
+                f"negative has {report.negative_width} tokens in a row, but rank {rank}'s slice "
+                f"has {report.width} and the vocabulary {report.vocabulary}"
+            )
 
 
-def _joined(parts: Any, widths: list[int]) -> Any:
-    return torch.cat([one[..., :width] for one, width in zip(parts, widths, strict=True)], -1)
+def _tokens_of_rank_0(request: Request, ranks: _Ranks) -> Any:
+    """A user's stage may fail on one rank alone, or give another token there."""
+    try:
+        tokens = backend_for(request).sample(request)
+    except Exception:
+        ranks.exchange([0] * (1 + math.prod(request.logits.shape[:-1])))
+        raise
+    reports = ranks.exchange([1, *tokens.ravel().tolist()])
+    for rank, (has_worked, *_) in enumerate(reports):
+        if not has_worked:
+            raise RuntimeError(f"a stage failed on rank {rank}: see its error")
+    return tokens.new_tensor(reports[0][1:]).reshape(tokens.shape)
 
 
 def _stand_in(part: Any, vocabulary: int) -> Array | None:
@@ -164,12 +211,6 @@ def _stand_in(part: Any, vocabulary: int) -> Array | None:
     if part is None:
         return None
     return np.broadcast_to(np.empty(vocabulary, np.float32), (*part.shape[:-1], vocabulary))
-
-
-def _check_same(digests: list[int], what: str) -> None:
-    for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise ValueError(f"every rank needs the same {what}, but 0 and {rank} differ")
 
 
 def _as_tensor(logits: Any, name: str) -> Any:
@@ -183,21 +224,17 @@ def _as_tensor(logits: Any, name: str) -> Any:
     return logits.detach().resolve_neg()
 
 
-def _own_slice(negative: Any, own: int, widths: list[int], found: list[int]) -> Any:
-    """Every rank checks every rank's width, so that all raise or none does."""
-    for rank, width in enumerate(found):
-        if width not in (widths[rank], sum(widths)):
-            raise ValueError(
-                f"negative has {width} tokens in a row, but rank {rank}'s slice has "
-                f"{widths[rank]} and the vocabulary {sum(widths)}"
-            )
-    return negative.narrow(-1, 0 if found[own] == widths[own] else sum(widths[:own]), widths[own])
-
-
-def _fingerprint(batch: Batch, flag: bool) -> int:
+def _fingerprint(batch: Batch, request: Request) -> int:
     """Of the checked arguments, so that lists, arrays and tensors of equal values agree."""
     digest = _digest(
-        batch.seed, batch.step, batch.lane, batch.state, batch.mask, batch.spoiled, flag
+        batch.seed,
+        batch.step,
+        batch.lane,
+        batch.state,
+        batch.mask,
+        batch.spoiled,
+        request.flag,
+        request.seed is None,
     )
     for row in range(batch.size):
         prompt, generated = of_row(batch.prompt, row), of_row(batch.generated, row)
