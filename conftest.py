@@ -13,7 +13,7 @@ import logitsieve as ls
 if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
 if not importlib.util.find_spec("triton"):
-    collect_ignore_glob = ["src/logitsieve/backends/gpu/*"]
+    collect_ignore_glob = ["src/logitsieve/backends/gpu/*", "tests/sanitizer.py"]
 elif not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
