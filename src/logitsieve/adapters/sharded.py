@@ -13,7 +13,7 @@ import numpy as np
 
 from logitsieve.backends.dispatch import backend_for, check_name
 from logitsieve.core.arguments import as_rows, fresh_seed, of_row
-from logitsieve.core.arrays import BFLOAT16, Array, check_shape, is_tensor, read_logits, wrong_type
+from logitsieve.core.arrays import BFLOAT16, Array, check_tensor, is_tensor, read_logits
 from logitsieve.core.batch import Batch
 from logitsieve.core.plan import Plan
 from logitsieve.core.request import NOTHING, Request
@@ -218,9 +218,7 @@ def _as_tensor(logits: Any, name: str) -> Any:
         array = np.array(read_logits(logits, name)[0])  # torch takes few of NumPy's views.
         tensor = torch.from_numpy(array)
         return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
-    if logits.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        raise wrong_type(name, logits.dtype)
-    check_shape(logits.shape, name)
+    check_tensor(logits, name)
     return logits.detach().resolve_neg()
 
 

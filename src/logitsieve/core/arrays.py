@@ -57,6 +57,14 @@ def check_shape(shape: tuple[int, ...], name: str) -> None:
         )
 
 
+def check_tensor(tensor: Any, name: str) -> None:
+    """The checks of `read_logits`, for a tensor that stays on its device."""
+    torch = sys.modules["torch"]
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise wrong_type(name, tensor.dtype)
+    check_shape(tensor.shape, name)
+
+
 def _from_tensor(tensor: Any, name: str) -> Array:
     torch = sys.modules["torch"]
     kind = tensor.dtype

@@ -39,7 +39,9 @@ class Batch:
     """Rows with a bad id in a tensor, which are to be flagged. Their history is left empty."""
 
     def __init__(self, request: Request) -> None:
-        logits, chain, _, flag, mask, negative, seed, lane, step, prompt, generated = request[:11]
+        logits, chain, name, flag, mask, negative, seed, lane, step, prompt, generated = request[
+            :11
+        ]
         state, history = request[11:]
         array, self.device = read_logits(logits)
         self.shape: Shape = array.shape[:-1]
@@ -54,7 +56,7 @@ class Batch:
         if negative is not None:
             self._set_negative(negative)
         if history is not None:
-            self._follow(history)
+            self._follow(history, wants_counts=name != "reference")
         else:
             if prompt is not NOTHING:
                 self.prompt = self._read_ids("prompt", prompt, flag)
@@ -74,7 +76,7 @@ class Batch:
             self.logits, table = widen(self.logits), widen(table)
         self.negative = table
 
-    def _follow(self, history: History) -> None:
+    def _follow(self, history: History, wants_counts: bool) -> None:
         history.fit(self.shape, self.vocabulary)
         rows = range(self.size)
         if self.size == 1:
@@ -84,7 +86,7 @@ class Batch:
         for plan in self.plans:
             if plan.feedback:
                 self.state = history.states(history.steps)
-            if plan.counted and self.counts is None:
+            if wants_counts and plan.counted and not plan.unlowered and self.counts is None:
                 self.counts = [history.counts(row, of_row(self.plan, row).counted) for row in rows]
 
     def _read_ids(self, name: str, value: Any, flag: bool) -> Ids | list[Ids]:

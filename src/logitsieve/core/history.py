@@ -86,8 +86,7 @@ class History:
 
     def fit(self, shape: Shape, vocabulary: int) -> None:
         """Check the history against the logits that have come. The first step fixes their rows."""
-        if self.device is not None:
-            self.device.catch_up()
+        self.caught_up()
         if (size := math.prod(shape)) != self.size:
             if self.steps:
                 raise ValueError(

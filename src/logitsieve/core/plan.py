@@ -85,9 +85,8 @@ def _lower(chain: Chain) -> tuple[tuple[Instruction, ...], tuple[int, ...]]:
     for index, stage in enumerate(chain):
         tosses, has_state = isinstance(stage, XTC), isinstance(stage, Feedback)
         ops = stage.lower() if isinstance(stage, Builtin) else None
-        if ops is None or not is_builtin(
-            stage
-        ):  # A user's subclass inherits ops that may be wrong.
+        # A user's subclass inherits ops that may be wrong for it.
+        if ops is None or not is_builtin(stage):
             unlowered.append(index)
         for op in ops or ():
             if op.chance > 0:

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitsieve.backends.cpu import layout, pool
 from logitsieve.backends.cpu.encoding import address_of_program
-from logitsieve.backends.cpu.loading import kernel_for
+from logitsieve.backends.cpu.loading import loaded_kernel
 from logitsieve.backends.cpu.workspace import enlarge, workspace_for
 from logitsieve.backends.protocol import TOSS
 from logitsieve.chain import Ids
@@ -38,7 +38,7 @@ Column = int | list[int] | Array
 
 def prepare(batch: Batch) -> None:
     """Have the batch's kernel ready, or raise `KernelError`."""
-    kernel_for(_FORMATS[batch.logits.dtype][1])
+    loaded_kernel(_FORMATS[batch.logits.dtype][1])
 
 
 def pick(batch: Batch) -> Ids:

@@ -35,7 +35,7 @@ class KernelError(RuntimeError):
     """The kernel cannot be built or loaded."""
 
 
-def kernel_for(precision: np.dtype[Any]) -> Kernel:
+def loaded_kernel(precision: np.dtype[Any]) -> Kernel:
     if precision not in _outcomes:
         start_loading(precision)()
     if isinstance(outcome := _outcomes[precision], str):
@@ -69,5 +69,5 @@ def fill_cache() -> list[Path]:
     # A first use ignores a write that fails. Trying it again gives the reason.
     return [
         stored[1] if (stored := cache.read(key)) else cache.write(key, code)
-        for _, key, code in map(kernel_for, PRECISIONS)
+        for _, key, code in map(loaded_kernel, PRECISIONS)
     ]

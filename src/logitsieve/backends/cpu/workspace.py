@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, Row
-from logitsieve.backends.cpu.loading import kernel_for
+from logitsieve.backends.cpu.loading import loaded_kernel
 from logitsieve.stream import BLOCK
 from logitsieve.support.limits import MAX_STAGES
 
@@ -28,7 +28,7 @@ def usual_capacity(vocabulary: int) -> int:
 class Workspace:
     def __init__(self, vocabulary: int, precision: np.dtype[Any], capacity: int) -> None:
         self.vocabulary, self.precision, self.capacity = vocabulary, precision, capacity
-        self.run = kernel_for(precision).run
+        self.run = loaded_kernel(precision).run
         blocks, cell = -(-vocabulary // BLOCK), precision.itemsize
         sizes = {
             "nothing": BLOCK * cell,

@@ -12,9 +12,7 @@ from logitsieve.backends.gpu.kernels.layout import CHUNK
 from logitsieve.backends.gpu.kernels.numbers import EXACT
 from logitsieve.core import arguments
 from logitsieve.core.arguments import Shape
-from logitsieve.core.arrays import BFLOAT16, check_shape, is_tensor, read_logits, wrong_type
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+from logitsieve.core.arrays import BFLOAT16, check_tensor, is_tensor, read_logits
 
 
 def device_for(logits: Any) -> torch.device:
@@ -48,9 +46,7 @@ class DeviceRows:
 
     def _read(self, logits: Any, name: str) -> torch.Tensor:
         if is_tensor(logits):
-            if logits.dtype not in _FLOATS:
-                raise wrong_type(name, logits.dtype)
-            check_shape(logits.shape, name)
+            check_tensor(logits, name)
             return transfer.moved(logits, self.device)
         array, _ = read_logits(logits, name)
         tensor = transfer.send(array, self.device)
