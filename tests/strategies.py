@@ -36,6 +36,7 @@ def _numbers(domain, extreme):
     low, high = max(domain.low, -3), min(domain.high, 8 if (domain.usual or 0) > 3 else 3)
     corners = [0, 0.001, 0.1, 0.5, 0.9, 0.99, 1, 2, *(EXTREMES if extreme else ())]
     corners += [domain.usual] if domain.usual else []
+    corners += [3, 5, 10] if domain == ls.Smoothing.domains()["curve"] else []
     valid = [c for c in corners if domain.low <= c <= domain.high and (c or not domain.above_low)]
     return st.sampled_from(valid) | st.integers(1, 997).map(lambda n: low + (high - low) * n / 997)
 
@@ -70,6 +71,14 @@ def _values(domain, size, extreme):
     raise AssertionError(f"no strategy for {domain}")
 
 
+def _make_compatible(penalty):
+    if penalty.get("decay"):
+        penalty["window"] = penalty.get("window") or 0
+        penalty.pop("slope", None)
+    if not 0 < 1 + (penalty["r"] - 1) * penalty.get("slope", 1) < math.inf:
+        penalty.pop("slope", None)
+
+
 @st.composite
 def stages(draw, size, classes=None, extreme=False):
     cls = draw(st.sampled_from(classes or WITH_KERNELS))
@@ -81,6 +90,8 @@ def stages(draw, size, classes=None, extreme=False):
     }
     if "high" in values:
         values["low"], values["high"] = sorted([values["low"], values["high"]])
+    if cls is ls.RepetitionPenalty:
+        _make_compatible(values)
     return cls(**values)
 
 

@@ -104,7 +104,8 @@ def _reads_history(op: Op) -> bool:
 
 def _counts_whole_history(op: Op) -> bool:
     finds_repeats = op.repeats is not None and op.repeats[1] > 0
-    return op.kind == Kind.EDIT and op.rule != Rule.BIAS and op.window < 0 and not finds_repeats
+    counts = op.kind == Kind.EDIT and op.rule not in (Rule.BIAS, Rule.SLOPED_REPETITION)
+    return counts and op.window < 0 and not finds_repeats
 
 
 def _find_testable_top_p(program: tuple[Instruction, ...]) -> tuple[int, float]:

@@ -45,6 +45,8 @@ class Builtin(Stage, Versioned):
     """A stage of ours. It needs only `apply`. `lower` makes it fast, and `_traits` auditable."""
 
     _traits: ClassVar[Traits] = Traits()
+    _added_later: ClassVar[tuple[str, ...]] = ()
+    """Parameters that release 1 lacked. At its default, one is left out of a pickle."""
 
     def __post_init__(self) -> None:
         for name, domain in self.domains().items():
@@ -53,12 +55,25 @@ class Builtin(Stage, Versioned):
 
     def _to_plain(self) -> Plain:
         biases = {k: dict(v) for k, v in vars(self).items() if isinstance(v, BiasMap)}
-        return biases | {"_plan": LEFT_OUT}  # Backends keep it here, and it holds addresses.
+        unused = [k for k in self._added_later if getattr(self, k) == self._default(k)]
+        # Backends keep a plan here, and it holds addresses.
+        return biases | dict.fromkeys(["_plan", *unused], LEFT_OUT)
 
     def _from_plain(self, version: int) -> None:
+        for name in self._added_later:
+            vars(self).setdefault(name, self._default(name))
         for name, domain in self.domains().items():
             if isinstance(domain, Biases):
                 vars(self)[name] = BiasMap(vars(self)[name])
+
+    @classmethod
+    def _default(cls, name: str) -> Any:
+        """As the built-in class has it, since a user's subclass may have another."""
+        return getattr(next(base for base in cls.__mro__ if base in STAGES.values()), name)
+
+    def _own_traits(self) -> Traits:
+        """A stage whose traits depend on its parameters overrides this."""
+        return self._traits
 
     @classmethod
     def domains(cls) -> dict[str, Domain]:
@@ -151,7 +166,7 @@ def is_builtin(stage: Stage) -> bool:
 
 
 def traits_of(stage: Stage) -> Traits:
-    return stage._traits if isinstance(stage, Builtin) and is_builtin(stage) else Traits()
+    return stage._own_traits() if isinstance(stage, Builtin) and is_builtin(stage) else Traits()
 
 
 def named_ids(stage: Stage) -> list[tuple[int, ...]]:

@@ -27,14 +27,19 @@ class Historical(Builtin):
     window: int | None
     history: str
 
+    @property
+    def _span(self) -> int | None:
+        """How many of the latest tokens it reads; None is all of them."""
+        return self.window
+
     def _seen(self, context: Context) -> Ids:
         ids = context.generated
         if self.history == "all":
             ids = np.concatenate([context.prompt, ids])
-        return ids if self.window is None else ids[max(len(ids) - self.window, 0) :]
+        return ids if self._span is None else ids[max(len(ids) - self._span, 0) :]
 
     def _edit(self, rule: Rule, **fields: Any) -> list[Op]:
-        window = -1 if self.window is None else self.window
+        window = -1 if self._span is None else self._span
         return [Op(Kind.EDIT, rule, window=window, sees_prompt=self.history == "all", **fields)]
 
 
@@ -46,8 +51,8 @@ class Penalty(Historical):
         seen = self._seen(context)
         return np.unique(seen[~np.isin(seen, list(self.exempt))], return_counts=True)
 
-    def _penalty(self, rule: Rule, amount: float) -> list[Op]:
-        return self._edit(rule, a=amount, sequences=self._sequences(self.exempt))
+    def _penalty(self, rule: Rule, amount: float, **fields: Any) -> list[Op]:
+        return self._edit(rule, a=amount, sequences=self._sequences(self.exempt), **fields)
 
 
 @builtin
@@ -57,15 +62,25 @@ class RepetitionPenalty(Penalty):
     A token is penalised once however often it occurs. From Keskar et al., "CTRL: A Conditional
     Transformer Language Model", arXiv 1909.05858.
 
+    Either `slope` or `decay` can make the penalty depend on a token's age, which is the number of
+    tokens that follow its newest place in the history.
+
     Args:
         r: The penalty, above 0. At 1 nothing changes, and a value below 1 rewards repeats.
         window: How many of the latest tokens to look at, at least 0. None looks at all of them.
         history: "all" looks at the prompt and the generated tokens, "generated" at the latter only.
         exempt: Token ids that are never penalised.
+        slope: At least 0. As in KoboldCpp, a token whose age is at least `w - w // 2` gets
+            `1 + (r - 1) * slope` in place of `r`, and that must be above 0. Here w is `window`, or
+            the length of the history if `window` is None.
+        decay: How many more tokens to look at beyond `window`, at least 0. As in ExLlamaV2, a token
+            among them gets `r + (1 - r) * (age - window) / decay`. It needs a `window`.
 
     Examples:
         >>> ls.probs([2.0, 1.0, -1.0], RepetitionPenalty(2.0), prompt=[0, 2]).round(3)
         array([0.488, 0.488, 0.024])
+        >>> ls.probs([2.0, 1.0, -1.0], RepetitionPenalty(2.0, slope=0), prompt=[0, 2]).round(3)
+        array([0.721, 0.265, 0.013])
     """
 
     r: Annotated[float, Number(0, above_low=True, usual=1.1)]
@@ -73,17 +88,57 @@ class RepetitionPenalty(Penalty):
     _: KW_ONLY
     history: Sees = "all"
     exempt: Exempt = ()
+    slope: Annotated[float, Number(0)] = 1.0
+    decay: Annotated[int, Count(0)] = 0
 
     _traits = MOVES_TOP
+    _added_later = ("slope", "decay")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decay and self.window is None:
+            raise ValueError(
+                f"RepetitionPenalty: decay={self.decay} fades the penalty beyond the window, so it "
+                "needs one: give window, which may be 0"
+            )
+        if self.decay and self.slope != 1:
+            raise ValueError(
+                f"RepetitionPenalty: slope={self.slope} and decay={self.decay} are two ways to "
+                "weaken the penalty on older tokens: give only one"
+            )
+        if not 0 < self._older_r < math.inf:
+            raise ValueError(
+                "RepetitionPenalty: the older tokens' penalty, 1 + (r - 1) * slope, must be finite "
+                f"and above 0, not {self._older_r:g}: bring r ({self.r}) or slope ({self.slope}) "
+                "nearer to 1"
+            )
+
+    @property
+    def _older_r(self) -> float:
+        return self.r if self.slope == 1 else 1 + (self.r - 1) * self.slope
+
+    @property
+    def _span(self) -> int | None:
+        return None if self.window is None else min(self.window + self.decay, Count.high)
+
+    def _penalties(self, ages: Ids, length: int) -> Floats:
+        w = length if self.window is None else self.window
+        if self.decay:
+            return self.r + (1 - self.r) * (np.maximum(ages - w, 0) / float(self.decay))
+        return np.where(ages < w - w // 2, self.r, self._older_r)
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        ids, _ = self._counts(context)
-        x = logits[ids]
-        return replaced(
-            logits, ids, np.where(x > 0, affine(x, over=self.r), affine(x, times=self.r))
-        )
+        seen = self._seen(context)
+        ids, ages = np.unique(seen[::-1], return_index=True)
+        due = ~np.isin(ids, list(self.exempt))
+        x, r = logits[ids[due]], self._penalties(ages[due], len(seen))
+        return replaced(logits, ids[due], np.where(x > 0, affine(x, over=r), affine(x, times=r)))
 
     def lower(self) -> list[Op]:
+        if self.decay:
+            return self._penalty(Rule.FADING_REPETITION, self.r, b=float(self.decay), k=self.window)
+        if self._older_r != self.r:
+            return self._penalty(Rule.SLOPED_REPETITION, self.r, b=self._older_r)
         return self._penalty(Rule.REPETITION, self.r)
 
 

@@ -44,6 +44,9 @@ class Rule(IntEnum):
     ALLOW = auto()
     GUIDANCE = auto()
     ADAPTIVE_P = auto()
+    SMOOTHING = auto()
+    SLOPED_REPETITION = auto()  # The penalty is `a` in the window's newer half, and `b` before it.
+    FADING_REPETITION = auto()  # It is `a` up to the age `k`, and then goes to 1 over `b` tokens.
 
 
 class Op(NamedTuple):

@@ -150,14 +150,16 @@ class TailFree(Cut):
 class XTC(Builtin):
     """Exclude top choices: of the tokens with probability >= `threshold`, keep only the last.
 
-    The last is the least likely of them, or the highest id if several tie for that. Tokens below
-    the threshold are all kept. The rule is llama.cpp's.
+    The last is the least likely of them. Tokens below the threshold are all kept. The rule is
+    llama.cpp's.
 
     Args:
         threshold: The probability that makes a token a top choice, in [0, 1].
         probability: The chance that the stage acts at a step, in [0, 1]. The seed decides when.
         min_keep: At least 1. The stage does nothing if it would leave fewer tokens than this.
             Tokens that only `exempt` saves do not count.
+        ties: If several top choices tie for last, "split" keeps the highest id, and "keep" keeps
+            them all, as mlx-lm does.
         strict: If True, a top choice must be above the threshold, as in mlx-lm.
         exempt: Token ids that are never removed.
 
@@ -170,10 +172,12 @@ class XTC(Builtin):
     probability: Annotated[float, Number(0, 1, usual=0.5)] = 1.0
     _: KW_ONLY
     min_keep: MinKeep = 1
+    ties: Ties = "split"
     strict: Flag = False
     exempt: Exempt = ()
 
     _traits = MOVES_TOP
+    _added_later = ("ties",)
     _tosses_coin = True
 
     def apply(self, logits: Floats, context: Context) -> Floats:
@@ -182,6 +186,8 @@ class XTC(Builtin):
         p = softmax(logits)
         group = np.flatnonzero(alive & (p > self.threshold if self.strict else p >= self.threshold))
         removed = group[ranking(logits[group])[:-1]]
+        if self.ties == "keep":
+            removed = removed[logits[removed] > logits[group].min(initial=np.inf)]
         result = logits.copy()
         if alive.sum() - len(removed) >= self.min_keep:
             result[np.setdiff1d(removed, list(self.exempt))] = -np.inf
@@ -189,4 +195,5 @@ class XTC(Builtin):
 
     def lower(self) -> list[Op]:
         op = Op(Kind.CEILING, Rule.XTC, self.threshold, min_keep=self.min_keep, strict=self.strict)
+        op = op._replace(keep_ties=self.ties == "keep")
         return [op._replace(chance=self.probability, sequences=self._sequences(self.exempt))]
