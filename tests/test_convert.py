@@ -8,7 +8,7 @@ from strategies import stages
 from test_cases import read_cases
 
 import logitsieve as ls
-from logitsieve.settings.converting import convert
+from logitsieve import convert
 from logitsieve.settings.engines import PROFILES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -47,11 +47,7 @@ def test_an_exact_conversion_reads_back_to_the_same_distribution(chain, engine, 
 
 @pytest.mark.parametrize("case", read_cases("engine-vectors")[::3], ids=lambda case: case["engine"])
 def test_real_settings_convert_to_their_own_engine_and_soundly_to_others(case):
-    given = case["settings"]
-    # llama.cpp has no flag for min_keep.
-    source = ls.parse_settings(
-        given | ({"min_keep": 0} if "min_keep" in given else {}), case["engine"]
-    )
+    source = ls.parse_settings(case["settings"], case["engine"])
     for engine in PROFILES:
         result = convert(source, engine)
         if engine == source.engine:
@@ -63,13 +59,14 @@ def test_real_settings_convert_to_their_own_engine_and_soundly_to_others(case):
 @pytest.mark.parametrize("engine", PROFILES)
 @pytest.mark.parametrize("chain", ["", "Greedy()", "TopK(7) | Temperature(0.5)", "TopP(0.9)"])
 def test_hidden_defaults_are_turned_off(chain, engine):
-    result = convert(ls.parse(chain), engine)
+    if engine == "koboldcpp":  # Nothing turns its first cut off.
+        chain = " | ".join(filter(None, ["TopK(3000)", chain]))
+    result = convert(chain, engine)
     assert result.differences == []
     assert_same_distribution(chain, result.text, engine)
-    topics = {
-        finding.topic for finding in ls.audit(ls.parse_settings(result.text, engine)).findings
-    }
-    assert not topics & {"hidden default", "unknown"}
+    findings = ls.audit(ls.parse_settings(result.text, engine)).findings
+    hidden = [one.setting for one in findings if one.topic in ("hidden default", "unknown")]
+    assert hidden == ["prefilter"] * (engine == "koboldcpp")
 
 
 @pytest.mark.parametrize(
@@ -84,11 +81,10 @@ def test_hidden_defaults_are_turned_off(chain, engine):
         ),
         ("llama-cli --temp 3", "vllm", "Temperature(3.0) becomes Temperature(2.0)"),
         ("llama-cli --ignore-eos", "ollama", "ignore_eos is not carried over"),
-        (
-            {"samplers": "p", "min_keep": 3},
-            "llama.cpp",
-            "TopP(0.95, min_keep=3) becomes TopP(0.95)",
-        ),
+        ({"samplers": "p", "min_keep": 3}, "ollama", "TopP(0.95, min_keep=3) becomes TopP(0.95)"),
+        ("llama-cli --top-k 0", "koboldcpp", "koboldcpp adds TopK(3000)"),
+        ("llama-cli --xtc-probability 1", "text-generation-webui", "skips XTC when"),
+        ("llama-cli --top-k 1 $MORE", "llama.cpp", "$MORE was not read"),
     ],
 )
 def test_what_differs_is_said(source, engine, words):

@@ -109,7 +109,7 @@ IN_WINDOW = "window=64, history='all'"
             PENALTIES | CUTS | {"xtc_probability": 1, "frequency_context_size": 0},
             "LogitBias({3: 2}) | PresencePenalty(0.25, 20, history='all')"
             "| FrequencyPenalty(0.5, history='all') | TopP(0.8, ties='keep') | MinP(0.1)"
-            "| XTC(0.1, strict=True) | TopK(9) | Temperature(0.5)",
+            "| XTC(0.1, ties='keep', strict=True) | TopK(9) | Temperature(0.5)",
         ),
     ],
 )

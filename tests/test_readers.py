@@ -153,7 +153,7 @@ def test_nothing_is_dropped_silently(source, engine, words):
         ('llama-cli -p "oops --temp 1', "never closed"),
         ("llama-cli -p " + "‘" * 10**6, "never closed"),
         ("llama-cli --temp 1\nllama-cli --temp 2", "2 llama.cpp commands"),
-        ("vllm serve m --seed 1", "command for vllm"),
+        ("ollama run llama3.2", "holds no sampling settings: give the output of `ollama show"),
         ('FROM a\nSYSTEM """x\nPARAMETER top_k 1', 'line 2.*opens """'),
         ("PARAMETER top_k=1", "line 1.*PARAMETER name value"),
         ("PARAMETER top_k", "line 1.*PARAMETER name value"),

@@ -9,6 +9,7 @@ from logitsieve.prepared import PreparedBatch
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import draw, logprobs, probs, sample
 from logitsieve.settings.auditing import Audit, audit
+from logitsieve.settings.converting import Conversion, convert
 from logitsieve.settings.loading import load_settings, parse_settings
 from logitsieve.settings.settings import Settings
 from logitsieve.stages.base import STAGES as _STAGES
@@ -24,9 +25,9 @@ from logitsieve.syntax import parse
 
 __version__ = "0.1.0"
 __all__ = [
-    "Audit", "Chain", "Context", "Draw", "Explanation", "PreparedBatch", "Sampler", "Settings",
-    "Stage", "audit", "classic", "draw", "explain", "load_settings", "logprobs", "parse",
-    "parse_settings", "probs", "resolve_text", "sample",
+    "Audit", "Chain", "Context", "Conversion", "Draw", "Explanation", "PreparedBatch", "Sampler",
+    "Settings", "Stage", "audit", "classic", "convert", "draw", "explain", "load_settings",
+    "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample",
 ]  # fmt: skip
 
 # Type checkers know the stages by the imports above. A new one is public without being listed.

@@ -22,6 +22,7 @@ def audit(
     source: options.SettingsSource,
     engine: options.Engine = None,
     model: options.BaseModel = None,
+    pick: options.Pick = None,
     expect: Annotated[
         Expected | None, typer.Option(help=f"Exit with status {DIFFERS} on any other verdict.")
     ] = None,
@@ -29,7 +30,7 @@ def audit(
     plugins: options.Plugins = None,
 ) -> None:
     """Show the chain that some settings really run, and whether it is greedy."""
-    found = read_settings_or_chain(source, engine, model, plugins)
+    found = read_settings_or_chain(source, engine, model, pick, plugins)
     result = auditing.audit(found)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if expect is not None and result.verdict != expect:

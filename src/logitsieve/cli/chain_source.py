@@ -8,8 +8,11 @@ from logitsieve.cli import options
 from logitsieve.cli.output import say_findings
 from logitsieve.cli.sources import find_source, read_settings
 from logitsieve.core.tokenizer import resolve_text
-from logitsieve.settings.settings import provenance
+from logitsieve.settings.engines import native_name, profile_of
+from logitsieve.settings.findings import unread_in
+from logitsieve.settings.settings import Settings, provenance
 from logitsieve.stages.edit import Guidance
+from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
 
 
@@ -22,6 +25,13 @@ class _NoText:
     encode = decode = __len__ = _refuse
 
 
+def _whole(settings: Settings) -> Settings:
+    if unread := unread_in(settings.findings):
+        parts = "".join(f"\n  {visible(str(finding))}" for finding in unread)
+        raise ValueError(f"--settings were not all read, so their chain is not known:{parts}")
+    return settings
+
+
 class ChosenChain:
     """Made before a model is loaded, so that mistakes are reported at once."""
 
@@ -30,16 +40,17 @@ class ChosenChain:
         text: str | None,
         settings: str | None,
         engine: str | None,
+        pick: str | None,
         plugins: list[Path] | None,
         negative_prompt: str | None,
     ) -> None:
         if text is not None and settings is not None:
             raise ValueError("give either --chain or --settings")
-        if engine is not None and settings is None:
-            raise ValueError("--engine goes with --settings")
+        if settings is None and (engine, pick) != (None, None):
+            raise ValueError(f"{'--pick' if engine is None else '--engine'} goes with --settings")
         stages = options.load_plugins(plugins)
         self._engine, self._negative_prompt = engine, negative_prompt
-        self._source = None if settings is None else find_source(settings, engine)
+        self._source = None if settings is None else find_source(settings, engine, pick)
         self.seed: int | None = None
         """The settings' own seed, if they fix one."""
         self.shown: Chain
@@ -47,8 +58,8 @@ class ChosenChain:
         if self._source is None:
             self.shown = parse(options.DEFAULT_CHAIN if text is None else text, stages)
         else:
-            found = read_settings(self._source, engine, None)
-            seed = found.values.get("seed", found.values.get("sampling_seed"))
+            found = _whole(read_settings(self._source, engine, None))
+            seed = found.values.get(native_name("seed", profile_of(found.engine)) or "")
             self.shown = found.chain
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
@@ -57,7 +68,7 @@ class ChosenChain:
         """The chain with ids for its text. Settings are laid over the model's own."""
         if self._source is None:
             return resolve_text(self.shown, _NoText() if tokenizer is None else tokenizer)
-        found = read_settings(self._source, self._engine, model, tokenizer)
+        found = _whole(read_settings(self._source, self._engine, model, tokenizer))
         say_findings(found)
         self.shown = Chain(step.stage for step in provenance(found).steps)
         self._check_guidance(found.chain)

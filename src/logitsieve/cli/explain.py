@@ -25,6 +25,7 @@ def explain(
     chain: options.ChainText = None,
     settings: options.SettingsOption = None,
     engine: options.Engine = None,
+    pick: options.Pick = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     logits: Annotated[
         Path | None,
@@ -52,7 +53,7 @@ def explain(
     if logits is not None and negative_prompt is not None:
         raise ValueError("--negative-prompt needs a model, so it does not go with --logits")
     prompt = options.read_prompt(prompt or "", settings)
-    chosen = ChosenChain(chain, settings, engine, plugins, negative_prompt)
+    chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
 
     given: dict[str, Any] = {"generated": _ids("--generated-ids", generated_ids)}

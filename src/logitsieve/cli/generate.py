@@ -23,6 +23,7 @@ def generate(
     chain: options.ChainText = None,
     settings: options.SettingsOption = None,
     engine: options.Engine = None,
+    pick: options.Pick = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     seed: options.Seed = None,
     max_tokens: Annotated[
@@ -38,7 +39,7 @@ def generate(
 ) -> None:
     """Have a model write text. Only the text goes to stdout."""
     prompt = options.read_prompt(prompt, settings)
-    chosen = ChosenChain(chain, settings, engine, plugins, negative_prompt)
+    chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
     loaded = load_model(model, device, max_tokens)
     prompts = [loaded.encode(prompt, chat_template)]

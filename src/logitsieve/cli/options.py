@@ -29,7 +29,14 @@ SettingsOption = Annotated[
 ]
 Engine = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help=f"Whose settings they are: {', '.join(PROFILES)}."),
+    typer.Option(
+        metavar="NAME",
+        help=f"Whose settings they are: {', '.join(PROFILES)}. A version can follow an @.",
+    ),
+]
+Pick = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The model or service meant, if the settings have several."),
 ]
 BaseModel = Annotated[
     str | None,

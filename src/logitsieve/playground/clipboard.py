@@ -14,12 +14,12 @@ from logitsieve.playground.messages import Export, Paste
 from logitsieve.settings.auditing import Audit, audit
 from logitsieve.settings.auditing.report import Link
 from logitsieve.settings.converting import convert
-from logitsieve.settings.loading import looks_like_settings, read_source
+from logitsieve.settings.loading import is_chain, looks_like_settings, read_source
 from logitsieve.settings.settings import build, provenance
 from logitsieve.stages.base import is_builtin
 from logitsieve.stages.edit import Guidance
 from logitsieve.support.terminal import inert
-from logitsieve.syntax import looks_like_chain, parse
+from logitsieve.syntax import parse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Launch:
 def read_paste(paste: Paste, launch: Launch, texts: TokenTexts | None) -> dict[str, Any]:
     """The text is only ever read as text: no file or model that it names is opened."""
     usual = None
-    if looks_like_chain(paste.text) or not looks_like_settings(paste.text):
+    if is_chain(paste.text) or not looks_like_settings(paste.text):
         chain = parse(paste.text, launch.stages)
         report = _audit_of(chain, texts)
     else:

@@ -29,12 +29,18 @@ def mode_of(profile: Profile, values: Mapping[str, Any]) -> Mode:
     return next(mode for mode in profile.modes if _holds(mode.when, values))
 
 
-def _slots_in_order(mode: Mode, values: Mapping[str, Any]) -> Iterator[Slot]:
+def slots_in_order(profile: Profile, mode: Mode, values: Mapping[str, Any]) -> Iterator[Slot]:
     yield from mode.order
-    names = values["samplers"] if mode.listed else ()
+    names = list(map(str, values[profile.order.setting])) if mode.listed else []
+    for switch, moved in profile.order.moves_last.items():
+        if values[switch]:
+            names = [*(name for name in names if name not in moved), *moved]
+    if profile.order.sorts:
+        names = list(dict.fromkeys(names))
+        yield from (slot for slot in mode.listed if slot.listed_as not in names)
     for name in names:
         yield from (slot for slot in mode.listed if slot.listed_as == name)
-    yield from (slot for slot in mode.last if slot.listed_as in names)
+    yield from (slot for slot in mode.last if slot.listed_as in (*names, ""))
 
 
 def _why_off(profile: Profile, slot: Slot, values: Mapping[str, Any]) -> str | None:
@@ -51,9 +57,9 @@ def _why_off(profile: Profile, slot: Slot, values: Mapping[str, Any]) -> str | N
 
 def assemble(at: Assembly) -> list[EngineStage]:
     mode, steps = mode_of(at.profile, at.values), []
-    if mode.listed and "infill" in at.values["samplers"]:
+    if mode.listed and "infill" in at.values[at.profile.order.setting]:
         at.leave_out("samplers", "the infill stage has no counterpart in logitsieve")
-    for slot in _slots_in_order(mode, at.values):
+    for slot in slots_in_order(at.profile, mode, at.values):
         if _why_off(at.profile, slot, at.values):
             continue
         given = {parameter: at.values[name] for parameter, name in slot.takes.items()}
@@ -67,8 +73,12 @@ def assemble(at: Assembly) -> list[EngineStage]:
                 stage = slot.stage(**parameters)
             except ValueError as error:
                 raise ValueError(f"{slot.setting} is out of range: {error}") from None
-            sources = tuple(slot.takes.values() or mode.when)
+            sources = tuple(slot.takes.values() or slot.when or mode.when)
             steps.append(EngineStage(stage, _runnable(at, slot, stage), sources))
+            if slot.departs:
+                at.leave_out(slot.setting, slot.departs, moves_top=False)
+            if slot.draws:
+                break
     return steps
 
 
@@ -87,19 +97,19 @@ def _runnable(at: Assembly, slot: Slot, stage: Builtin) -> Builtin:
 
 def why_unused(profile: Profile, values: Mapping[str, Any], name: str) -> str | None:
     """Why a setting that made no stage made none. None if no stage ever takes it."""
-    mode = mode_of(profile, values)
+    mode, order = mode_of(profile, values), profile.order.setting
     if name in mode.when:
         return None
     users = [slot for slot in mode.slots if name in slot.takes.values()]
     if not users:
         elsewhere = (slot for other in profile.modes for slot in other.slots)
-        if name != "samplers" and all(name not in slot.takes.values() for slot in elsewhere):
+        if name != order and all(name not in slot.takes.values() for slot in elsewhere):
+            return None
+        if name == order and mode.listed:
             return None
         if mode.when:
             because = " and ".join(f"{key} is {str(values[key]).lower()}" for key in mode.when)
             return f"{profile.name} skips it when {because}"
-        if name == "samplers":
-            return None
         return "this value turns it off" if not values[name] else "mirostat is off"
     causes = {_why_off(profile, slot, values) for slot in users}
     if name in causes:
@@ -108,6 +118,8 @@ def why_unused(profile: Profile, values: Mapping[str, Any], name: str) -> str | 
         return "every stage that uses it is off"
     if None not in causes:
         return f"{causes.pop()} is off"
-    running = list(_slots_in_order(mode, values))
-    unlisted = all(slot not in running for slot in users)
-    return f"{users[0].listed_as} is not in samplers" if unlisted else None
+    running = list(slots_in_order(profile, mode, values))
+    if all(slot not in running for slot in users):
+        return f"{users[0].listed_as} is not in {order}"
+    drawing = (slot for slot in running if slot.draws and not _why_off(profile, slot, values))
+    return next((f"{slot.setting} has already drawn the token" for slot in drawing), None)

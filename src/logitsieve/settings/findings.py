@@ -18,6 +18,8 @@ class Topic(StrEnum):
     OUT_OF_RANGE = "out of range"
     LEFT_OUT = "left out"
     """The engine acts on it, but the chain does not."""
+    UNREAD = "unread"
+    """A part of the source that could hold a sampling setting, and was not understood."""
     NOTE = "note"
 
 
@@ -27,8 +29,8 @@ class Finding:
 
     Attributes:
         topic: The kind of finding. It equals one of "assumed", "hidden default", "no effect",
-            "unknown", "spelling", "out of range", "left out" and "note".
-        setting: The setting or stage that it is about, or "" if it is about the whole.
+            "unknown", "spelling", "out of range", "left out", "unread" and "note".
+        setting: The setting, stage or part of the source that it is about, or "" for the whole.
         message: The finding in words.
         moves_top: Whether the setting is left out of the chain, yet could by itself keep the engine
             from drawing the top token.
@@ -41,6 +43,10 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.setting}: {self.message}" if self.setting else self.message
+
+
+def unread_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.topic == Topic.UNREAD]
 
 
 def plain_findings(findings: Iterable[Finding]) -> list[dict[str, Any]]:

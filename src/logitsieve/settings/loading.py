@@ -8,12 +8,12 @@ from typing import Any, BinaryIO
 
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Topic
-from logitsieve.settings.readers import command_line, gguf, modelfile, request
-from logitsieve.settings.readers.source import Source
+from logitsieve.settings.readers import documents, formats, gguf, python
+from logitsieve.settings.readers.source import Format, Source, Wanted
 from logitsieve.settings.settings import Settings, build
 from logitsieve.support.limits import MAX_SETTINGS_BYTES, is_over
+from logitsieve.syntax import looks_like_chain
 
-_READERS = (request, modelfile, command_line)
 _TOO_LARGE = f"a settings text is limited to 16 MB ({MAX_SETTINGS_BYTES:,} bytes)"
 
 
@@ -23,27 +23,33 @@ def parse_settings(
     *,
     base: Settings | None = None,
     tokenizer: Any = None,
+    pick: str | None = None,
 ) -> Settings:
     """Read an engine's sampling settings from text or a mapping. No file is opened.
 
     Args:
-        source: A llama.cpp command line, a Modelfile or JSON text, of up to 16 MB, or a mapping.
+        source: A mapping, or text of up to 16 MB: a command or script, JSON, YAML, Python, a
+            Modelfile, what an engine prints, or a list of names and values. Nothing in it is run.
         engine: Whose settings these are: "llama.cpp", "llama.cpp-2024", "llama-cpp-python",
-            "transformers", "vllm", "sglang", "ollama" or "mlx-lm". By default the engine is
-            recognised from the content.
+            "transformers", "vllm", "sglang", "ollama", "mlx-lm", "koboldcpp" or
+            "text-generation-webui". A version may follow, as in "ollama@0.24.0". By default the
+            engine is recognised from the content, and its newest version is meant.
         base: Settings that these override, such as a model's own. If they are another engine's,
             only those that this engine would pick up from a model are used.
         tokenizer: A tokenizer, as in `resolve_text`, for settings that name text or need the end
             token's id. Without one they are left out of the chain, with a warning.
+        pick: The name of the model or service that is meant, if the source has several.
 
     Returns:
-        The settings, with the engine's defaults filled in and the chain that the engine runs.
+        The settings, with the engine's defaults filled in and the chain that the engine runs. If a
+        part of the source could hold a setting and was not understood, a finding names it, and
+        using the chain gives a warning.
 
     Examples:
         >>> parse_settings("llama-cli --temp 0.6 --top-k 0").chain
         TopP(0.95) | MinP(0.05) | Temperature(0.6)
     """
-    return _finish(read_source(source, engine), engine, base, tokenizer)
+    return _finish(read_source(source, engine, pick), engine, base, tokenizer)
 
 
 def load_settings(
@@ -52,6 +58,7 @@ def load_settings(
     *,
     base: Settings | None = None,
     tokenizer: Any = None,
+    pick: str | None = None,
 ) -> Settings:
     """Read an engine's sampling settings from a file or a model's folder.
 
@@ -62,11 +69,12 @@ def load_settings(
         engine: Whose settings these are, as in `parse_settings`. By default it is recognised.
         base: Settings that these override, such as a model's own.
         tokenizer: A tokenizer, for settings that name text or need the end token's id.
+        pick: The name of the model or service that is meant, if the file has several.
 
     Returns:
         The settings, with the engine's defaults filled in and the chain that the engine runs.
     """
-    return _finish(read_path(Path(path), engine), engine, base, tokenizer)
+    return _finish(read_path(Path(path), engine, pick), engine, base, tokenizer)
 
 
 def _finish(source: Source, engine: str | None, base: Settings | None, tokenizer: Any) -> Settings:
@@ -79,57 +87,56 @@ def _finish(source: Source, engine: str | None, base: Settings | None, tokenizer
     return settings
 
 
-def read_source(source: str | Mapping[str, Any], engine: str | None) -> Source:
-    engine = None if engine is None else profile_of(engine).name
+def read_source(
+    source: str | Mapping[str, Any], engine: str | None, pick: str | None = None
+) -> Source:
+    if not isinstance(pick, str | None):
+        raise TypeError(f"pick must be a name, not {pick!r:.80}")
+    wanted = Wanted(None if engine is None else profile_of(engine).family, pick)
     if isinstance(source, Mapping):
-        return request.read_mapping(source, engine)
-    if not isinstance(source, str):
+        found = documents.read(source, wanted)
+    elif not isinstance(source, str):
         raise TypeError(
             f"settings must be text or a mapping, not {type(source).__name__}; "
             "load_settings reads files"
         )
-    if is_over(source, MAX_SETTINGS_BYTES):
+    elif is_over(source, MAX_SETTINGS_BYTES):
         raise ValueError(_TOO_LARGE)
-    text = _tidied(source)
-    if not text.strip():
-        raise ValueError("the settings are empty")
-    # Each format can quote the others, so the one that starts first is the one that it is.
-    starts = [(reader.start(text), reader) for reader in _READERS]
-    found = [(start, reader) for start, reader in starts if start is not None]
-    if not found:
-        raise ValueError(
-            "these settings are in no known format: expected a llama.cpp command line, "
-            f"a JSON object or a Modelfile, not {text.strip()[:60]!r}"
-        )
-    start, reader = min(found, key=lambda pair: pair[0])
-    result: Source = reader.read(text, start, engine)
-    return result
+    else:
+        found = formats.read(source, wanted)
+    return found if wanted.was_picked else _unpicked(found, pick)
+
+
+def _unpicked(source: Source, pick: str | None) -> Source:
+    if pick is not None:
+        raise ValueError(f"these settings name no models, so {pick!r} cannot be picked")
+    return source
 
 
 def looks_like_settings(text: str) -> bool:
-    return any(reader.start(_tidied(text)) is not None for reader in _READERS)
+    return formats.is_recognised(text)
 
 
-def _tidied(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def is_chain(text: str) -> bool:
+    return looks_like_chain(text) and not python.is_call(text)
 
 
-def read_stream(file: BinaryIO, engine: str | None) -> Source:
+def read_stream(file: BinaryIO, engine: str | None, pick: str | None = None) -> Source:
     data = file.read(len(gguf.MAGIC))
     if data == gguf.MAGIC:
-        return gguf.read(file)
+        return _unpicked(gguf.read(file), pick)
     data += file.read(MAX_SETTINGS_BYTES)
     if len(data) > MAX_SETTINGS_BYTES:
         raise ValueError(_TOO_LARGE)
     try:
-        return read_source(data.decode("utf-8-sig"), engine)
+        return read_source(data.decode("utf-8-sig"), engine, pick)
     except UnicodeDecodeError as error:
         raise ValueError(
             f"it is not UTF-8 text (see byte {error.start}): save it as UTF-8"
         ) from None
 
 
-def read_path(path: Path, engine: str | None) -> Source:
+def read_path(path: Path, engine: str | None, pick: str | None = None) -> Source:
     if path.is_dir():
         candidates = [path / "generation_config.json", path / "Modelfile"]
         # Later parts of a split model, and projectors, hold no sampling settings.
@@ -140,7 +147,10 @@ def read_path(path: Path, engine: str | None) -> Source:
         ]
         found = [file for file in candidates if file.is_file()][:1] or weights
         if not found and (path / "config.json").is_file():
-            return Source("generation config", "transformers", "the model states no settings")
+            return _unpicked(
+                Source(Format.GENERATION_CONFIG, "transformers", "the model states no settings"),
+                pick,
+            )
         if len(found) != 1:
             problem = (
                 "several GGUF files: name one"
@@ -152,10 +162,10 @@ def read_path(path: Path, engine: str | None) -> Source:
     with path.open("rb") as file:
         try:
             is_config = path.name.lower() == "generation_config.json"
-            source = read_stream(file, "transformers" if is_config else engine)
+            source = read_stream(file, "transformers" if is_config else engine, pick)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
     if is_config:
-        source.format, source.engine = "generation config", "transformers"
+        source.format, source.engine = Format.GENERATION_CONFIG, "transformers"
         source.reason = "it is a generation config"
     return source

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 from logitsieve.stages.base import Builtin
 
 
+def family_of(engine: str) -> str:
+    """An engine's name without its version."""
+    return engine.partition("@")[0]
+
+
 class Range(NamedTuple):
     """An interval of numbers. `ends` says in the usual notation which of them are included."""
 
@@ -42,6 +47,12 @@ class Setting:
     """The engine refuses values outside this."""
     clamp: Range = ANY
     """The engine moves values into this."""
+    honoured: Range = ANY
+    """The engine passes over values outside this, and keeps the one that it had."""
+    remark: tuple[Any, str] | None = None
+    """A value that deserves a finding, and the finding."""
+    form: str = ""
+    """Names a check in `values.py`, where the setting's name and default do not choose it."""
 
     @property
     def neutral(self) -> Any:
@@ -61,7 +72,11 @@ class Slot:
     rule: str = ""
     """Names a function in `rules.py`, where the parameters need more than copying."""
     listed_as: str = ""
-    """Its name in llama.cpp's `samplers`."""
+    """Its name in the setting that gives the engine's order."""
+    draws: bool = False
+    """It picks the token, so nothing after it counts."""
+    departs: str = ""
+    """How the engine's rule departs from the stage's."""
 
     @property
     def setting(self) -> str:
@@ -75,24 +90,42 @@ class Mode:
     order: tuple[Slot, ...]
     when: Mapping[str, Range] = field(default_factory=dict)
     listed: tuple[Slot, ...] = ()
-    """These follow `order`, as and where the `samplers` setting names them."""
+    """These follow `order`, as and where the profile's `order` names them."""
     last: tuple[Slot, ...] = ()
-    """These end the chain if `samplers` names them anywhere."""
+    """These end the chain: always, or if they have a name and it is listed anywhere."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return self.order + self.listed + self.last
 
 
+class Order(NamedTuple):
+    """The setting by which a user orders an engine's stages."""
+
+    setting: str = "samplers"
+    sorts: bool = False
+    """It only sorts: each stage runs once, and those that it leaves out come first."""
+    moves_last: Mapping[str, tuple[str, ...]] = {}
+    """Switches that move some stages to the end."""
+    exact_in_requests: bool = False
+    """A request must spell each name exactly."""
+
+
 @dataclass(frozen=True)
 class Profile:
     name: str
+    """With `@` and a version, if it is not simply the newest."""
     version: str
     checked: str
     settings: Mapping[str, Setting]
     modes: tuple[Mode, ...]
     greedy: Mapping[str, Any]
     """With all else off, these give the top token."""
+    releases: tuple[str, str] = ("", "")
+    """The first and last versions that it is known to hold for."""
+    assumes: str = ""
+    """What else must be so for it to hold."""
+    order: Order = Order()  # noqa: RUF009 (a tuple cannot change)
     aliases: Mapping[str, str] = field(default_factory=dict)
     ignores: Mapping[str, str] = field(default_factory=dict)
     """Names that the engine takes and does nothing with, and why."""
@@ -103,12 +136,24 @@ class Profile:
     from_model: frozenset[str] = frozenset()
     """The settings that it takes from a model's own file."""
     sampler_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each name in `samplers`: its letter, then its other names."""
+    """For each name in the order: its letter, if it has one, then its other names."""
+    environment: frozenset[str] = frozenset()
+    """The settings that it takes from environment variables."""
+    signature: Mapping[str, Any] = field(default_factory=dict)
+    """Harmless values by which its JSON is told from other engines'."""
     openai_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults that differ in a chat or OpenAI-style request."""
+    openai_aliases: Mapping[str, str] = field(default_factory=dict)
+    """Names that stand in for its own in such a request, where those are absent."""
+    openai_only: frozenset[str] | None = None
+    """All that it takes from such a request, if that is less than usual."""
     whole_history: int = -1
     """The window that means all of it."""
     biases_add_up: bool = False
+
+    @property
+    def family(self) -> str:
+        return family_of(self.name)
 
     def can_state(self, name: str) -> bool:
         name = self.aliases.get(name, name)

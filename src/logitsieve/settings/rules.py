@@ -90,6 +90,26 @@ def _at_least_a_hundredth(at: Assembly, slot: Slot, given: Parameters) -> Parame
     return {"t": max(given["t"], 0.01)}
 
 
+def _ten_thousandths(at: Assembly, slot: Slot, given: Parameters) -> Parameters:
+    return {"e": float(f"{given['e'] * 1e-4:.12g}")}
+
+
+def _breakers_are_last_tokens(at: Assembly, slot: Slot, given: Parameters) -> Parameters:
+    if at.texts:  # After a letter, the text is spelled as it would be in mid-sentence.
+        return given | {"breakers": [at.texts.encode(f"a{s}")[-1] for s in given["breakers"]]}
+    if given["breakers"]:
+        message = "here a breaker is one token, and in the chain any token that holds its text"
+        at.leave_out(slot.setting, message, moves_top=False)
+    return given
+
+
+def _breakers_are_penalised(at: Assembly, slot: Slot, given: Parameters) -> Parameters:
+    if given["breakers"]:
+        message = f"{at.profile.name} penalises a repeated breaker too, and the chain does not"
+        at.leave_out(slot.setting, message, moves_top=False)
+    return given
+
+
 RULES: dict[str, Callable[[Assembly, Slot, Parameters], Parameters | None]] = {
     "": lambda at, slot, given: given,
     "biases": _biases,
@@ -99,4 +119,8 @@ RULES: dict[str, Callable[[Assembly, Slot, Parameters], Parameters | None]] = {
     "range around temperature": _range_around_temperature,
     "refuse zero": _refuse_zero,
     "at least 0.01": _at_least_a_hundredth,
+    "ten-thousandths": _ten_thousandths,
+    "switched": lambda at, slot, given: {name: given[name] for name in given if name != "on"},
+    "breakers are last tokens": _breakers_are_last_tokens,
+    "breakers are penalised": _breakers_are_penalised,
 }

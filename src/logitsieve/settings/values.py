@@ -1,7 +1,9 @@
 """Checks a stated value, and puts it in the one form that the profiles use."""
 
+import json
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -66,6 +68,33 @@ def _texts(value: Any) -> list[str]:
     return list(value)
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise _WrongFormError("a string")
+    return value
+
+
+def _or_in_text(form: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The same list, which may also be a string of JSON, with or without its brackets."""
+
+    def unpacked(value: Any) -> Any:
+        if not isinstance(value, str):
+            return form(value)
+        try:
+            return form(json.loads(value if value.lstrip().startswith("[") else f"[{value}]"))
+        except (ValueError, RecursionError):
+            raise _WrongFormError("a list, or a string that holds one in JSON") from None
+
+    return unpacked
+
+
+def _stage_numbers(value: Any) -> list[int]:
+    numbers = _list(value, "numbers")
+    if not 0 < len(numbers) <= 7 or any(type(n) is not int or not 0 <= n < 7 for n in numbers):
+        raise _WrongFormError("a list of 1 to 7 numbers from 0 to 6")
+    return numbers
+
+
 def _biases(value: Any) -> list[tuple[Any, float]]:
     """Pairs of a token (an id, a run of ids, or text) and an amount."""
     is_mapping = isinstance(value, Mapping)
@@ -91,9 +120,19 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "dry_sequence_breakers": _texts,
     "seed": _integer,
     "sampling_seed": _integer,
+    "sampler_seed": _integer,
     "newline_id": _id,
+    "sampler_order": _stage_numbers,
+    "custom_token_bans": _or_in_text(_ids),
+    "any": lambda value: _list(value, "token ids"),
+    "texts in text": _or_in_text(_texts),
 }
-_FORMS_BY_DEFAULT: dict[type, Callable[[Any], Any]] = {bool: _flag, int: _integer, list: _ids}
+_FORMS_BY_DEFAULT: dict[type, Callable[[Any], Any]] = {
+    bool: _flag,
+    int: _integer,
+    list: _ids,
+    str: _text,
+}
 
 
 def read_ids(name: str, value: Any) -> list[int]:
@@ -107,14 +146,20 @@ def _checked(name: str, value: Any, form: Callable[[Any], Any]) -> Any:
         raise ValueError(f"{name} must be {error}, not {brief(value)}") from None
 
 
-def clean(profile: Profile, name: str, value: Any, findings: list[Finding]) -> Any:
-    """The value as the engine will use it. One that the engine would refuse is an error."""
-    if name == "samplers":
-        return _sampler_names(profile, value, findings)
+def clean(
+    profile: Profile, name: str, value: Any, findings: list[Finding], in_request: bool = False
+) -> Any:
+    """The value as the engine will use it, or None if it passes it over.
+
+    One that the engine would refuse is an error.
+    """
+    if name == profile.order.setting and profile.sampler_names:
+        return _sampler_names(profile, value, findings, in_request)
     setting = profile.settings[name]
-    value = _checked(
-        name, value, _FORMS.get(name) or _FORMS_BY_DEFAULT.get(type(setting.default), _number)
-    )
+    form = _FORMS.get(setting.form or name) or _FORMS_BY_DEFAULT.get(type(setting.default), _number)
+    value = _checked(name, value, form)
+    if setting.remark and value == setting.remark[0] and (in_request or value != []):
+        findings.append(Finding(Topic.OUT_OF_RANGE, name, setting.remark[1]))
     if name == "logit_bias":
         return [
             (token, _clamped(profile, name, amount, setting.clamp, findings))
@@ -122,8 +167,12 @@ def clean(profile: Profile, name: str, value: Any, findings: list[Finding]) -> A
         ]
     if name == "dry_sequence_breakers" and len(value) > MAX_BREAKERS:
         raise ValueError(f"{name} holds {len(value)} strings; the limit is {MAX_BREAKERS}")
-    if isinstance(value, list | bool):
+    if isinstance(value, list | bool | str):
         return value
+    if not setting.honoured.holds(value):
+        message = f"{profile.name} ignores {value:g}, since it is not {setting.honoured}"
+        findings.append(Finding(Topic.OUT_OF_RANGE, name, message))
+        return None
     if not setting.valid.holds(value):
         raise ValueError(f"{name} must be {setting.valid} in {profile.name}, not {value}")
     return _clamped(profile, name, value, setting.clamp, findings)
@@ -139,24 +188,33 @@ def _clamped(
     return int(held) if isinstance(value, int) and held.is_integer() else held
 
 
-def _sampler_names(profile: Profile, value: Any, findings: list[Finding]) -> list[str]:
-    """A list of names, or one string of letters, as the engine's own names."""
+def _sampler_names(
+    profile: Profile, value: Any, findings: list[Finding], in_request: bool
+) -> list[str]:
+    """A list of names, or one string of letters or of names, as the engine's own names."""
+    order = profile.order
+    if order.sorts and isinstance(value, str):
+        value = re.findall(r"[^\s,]+", value)
     by_letter = isinstance(value, str)
-    items = value if by_letter else _checked("samplers", value, _texts)
+    items = value if by_letter else _checked(order.setting, value, _texts)
     if len(items) > MAX_STAGES:
-        raise ValueError(f"samplers has {len(items):,} entries; the limit is {MAX_STAGES}")
+        raise ValueError(f"{order.setting} has {len(items):,} entries; the limit is {MAX_STAGES}")
+    if order.sorts and not items:
+        raise ValueError(f"{order.setting} must name at least one stage")
     spellings = {
         spelling: name
         for name, (letter, *aliases) in profile.sampler_names.items()
         for spelling in ((letter,) if by_letter else (name, *aliases))
     }
+    is_exact = order.sorts or (order.exact_in_requests and in_request and not by_letter)
     names = []
     for item in items:
-        if known := closest(item.strip(), spellings, cutoff=1):
+        known = closest(item.strip(), spellings, cutoff=1)
+        if known and (item == spellings[known] or not is_exact):
             names.append(spellings[known])
             continue
         near = None if by_letter else closest(item, spellings)
         hint = f"; did you mean {spellings[near]}?" if near else ""
         message = f"{profile.name} has no stage {brief(item)} and drops it{hint}"
-        findings.append(Finding(Topic.UNKNOWN, "samplers", message))
+        findings.append(Finding(Topic.UNKNOWN, order.setting, message))
     return names

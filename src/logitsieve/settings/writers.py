@@ -6,7 +6,11 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from logitsieve.settings.readers import flags
+from logitsieve.settings.profile import Profile
+from logitsieve.settings.readers import sillytavern
+from logitsieve.settings.readers.commands import flags
+from logitsieve.settings.readers.source import Format
+from logitsieve.support.terminal import inert
 
 _PROGRAMS = {"llama.cpp": "llama-cli", "llama.cpp-2024": "./main"}
 _FLAG_OF = {name: flag for flag, name in reversed(flags.SAMPLING.items())}
@@ -15,40 +19,63 @@ _NO_INFINITY = -1e30
 """JSON cannot write -inf. No token overcomes this either."""
 
 
-def write(engine: str, values: Mapping[str, Any]) -> str:
-    if engine in _PROGRAMS:
+def write(profile: Profile, values: Mapping[str, Any]) -> str:
+    if profile.family in _PROGRAMS and not needs_a_request(profile, values):
         options = [option for name, value in values.items() for option in _options(name, value)]
-        return " \\\n  ".join([_PROGRAMS[engine], *options])
-    if engine == "ollama":
+        return " \\\n  ".join([_PROGRAMS[profile.family], *options])
+    if profile.family == "ollama":
         return "\n".join(f"PARAMETER {name} {value}" for name, value in values.items())
-    fields = (f'  "{_json_name(name)}": {_json(name, value)}' for name, value in values.items())
+    signature = {name: value for name, value in profile.signature.items() if name not in values}
+    fields = (f"  {_field(profile, *pair)}" for pair in {**values, **signature}.items())
     return "{\n" + ",\n".join(fields) + "\n}"
 
 
-def spell_changes(engine: str, changes: Mapping[str, Any], source_format: str) -> list[str]:
+def needs_a_request(profile: Profile, values: Mapping[str, Any]) -> bool:
+    """Whether these are settings of llama.cpp's that its flags cannot give."""
+    has_text = any(isinstance(token, str) for token, _ in values.get("logit_bias", ()))
+    lacks_a_flag = values.get("min_keep", 0) > 1 or values.get("newline_id") is not None
+    return profile.family in _PROGRAMS and (has_text or lacks_a_flag)
+
+
+def spell_changes(profile: Profile, changes: Mapping[str, Any], form: str) -> list[str]:
     """Each change as the user would make it in their own kind of source."""
-    lines = []
+    lines, engine = [], profile.family
+    as_flags = form in (Format.COMMAND_LINE, Format.ENVIRONMENT, Format.GGUF, Format.PRESETS)
     for name, value in changes.items():
-        as_flags = engine in _PROGRAMS and source_format != "request"
-        if value in (None, []) or (as_flags and not list(_options(name, value))):
+        options = list(_options(name, value)) if as_flags and engine in _PROGRAMS else None
+        if value in (None, []) or options == []:
             lines.append(f"remove {name}")
-        elif as_flags or source_format == "Modelfile":
-            lines += _options(name, value) if as_flags else [write("ollama", {name: value})]
+        elif options:
+            is_ini = form == Format.PRESETS
+            lines += [one[2:].replace(" ", " = ", 1) if is_ini else one for one in options]
+        elif form == Format.MODELFILE:
+            lines.append(f"PARAMETER {name} {value}")
+        elif form == Format.COMMAND_LINE and engine == "mlx-lm":
+            lines.append(f"--{name.replace('_', '-')} {value}")
+        elif form == Format.SILLYTAVERN:
+            lines.append(f'"{sillytavern.preset_key(name)}": {json.dumps(value)}')
         else:
-            lines.append(f'"{_json_name(name)}": {_json(name, value)}')
+            lines.append(_field(profile, name, value))
     return lines
 
 
-def _json_name(name: str) -> str:
-    return "temperature" if name == "temp" else name  # mlx-lm's server spells it out.
-
-
-def _json(name: str, value: Any) -> str:
-    if name == "logit_bias":
-        value = {str(ids[-1]): max(amount, _NO_INFINITY) for ids, amount in value}
+def _field(profile: Profile, name: str, value: Any) -> str:
+    if name == "logit_bias" and profile.family in _PROGRAMS:
+        value = [
+            [token if isinstance(token, str) else token[-1], amount > -math.inf and amount]
+            for token, amount in value
+        ]
+    elif name == "logit_bias":
+        least = max(profile.settings[name].clamp.low, _NO_INFINITY)
+        value = {t if isinstance(t, str) else str(t[-1]): max(bias, least) for t, bias in value}
     elif name == "sequence_bias":
         value = [[ids, max(amount, _NO_INFINITY)] for ids, amount in value]
-    return json.dumps(value)
+    elif name == "custom_token_bans":
+        value = ",".join(map(str, value))
+    elif name == "dry_sequence_breakers" and profile.family == "text-generation-webui":
+        value = json.dumps(value)
+    shown = "temperature" if name == "temp" else name  # mlx-lm's server spells it out.
+    return f'"{shown}": {json.dumps(value, default=repr)}'
 
 
 def _options(name: str, value: Any) -> Iterator[str]:
@@ -63,14 +90,16 @@ def _options(name: str, value: Any) -> Iterator[str]:
         ]
     elif name == "dry_sequence_breakers":
         words = list(map(_escaped, value)) or ["none"]
+    elif name == "cfg_negative_prompt":
+        words = [value if value.isprintable() else _escaped(value)]
     else:
-        words = [";".join(value) if name == "samplers" else str(value)]
+        words = [";".join(value) if name == "samplers" else inert(str(value))]
     if name in _FLAG_OF:
         yield from (f"{_FLAG_OF[name]} {shlex.quote(word)}" for word in words)
 
 
 def _escaped(text: str) -> str:
-    """A breaker in llama.cpp's escapes, so that no control character reaches the terminal."""
+    """Text in llama.cpp's escapes, so that no control character reaches the terminal."""
     text = text.replace("\\", "\\\\").replace("\n", "\\n").replace("\t", "\\t")
     text = "\\x6eone" if text == "none" else text  # That word alone would empty the list.
     return "".join(

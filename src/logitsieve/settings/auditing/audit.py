@@ -9,15 +9,15 @@ from logitsieve.settings.assembly import why_unused
 from logitsieve.settings.auditing import search
 from logitsieve.settings.auditing.bounds import carry, is_neutral
 from logitsieve.settings.auditing.report import Audit, Link, Verdict
-from logitsieve.settings.engines import PROFILES
-from logitsieve.settings.findings import Finding, Topic
+from logitsieve.settings.engines import profile_of
+from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.readers.source import MODEL_FILES
-from logitsieve.settings.settings import Settings, changed, provenance
+from logitsieve.settings.settings import Settings, chain_of, changed, provenance
 from logitsieve.stages.base import traits_of
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
 
-_SEARCHES = ("num_beams", "use_beam_search")  # These do not draw token by token at all.
+_SEARCHES = ("num_beams", "use_beam_search", "beam_width")  # These do not draw token by token.
 
 
 def audit(settings: Settings | ChainLike) -> Audit:
@@ -43,11 +43,8 @@ def audit(settings: Settings | ChainLike) -> Audit:
         links = [Link(str(stage), "", {}) for stage in chain]
         return Audit(*_judge(chain), tuple(findings), None, chain, tuple(links), {}, "")
 
-    verdict, counterexample = _judge(settings.chain)
-    left_out = [finding.setting for finding in settings.findings if finding.moves_top]
-    if (left_out and verdict == "argmax") or set(left_out) & set(_SEARCHES):
-        verdict, counterexample = "unknown", None
-    known = provenance(settings)
+    verdict, counterexample = _judge_settings(settings)
+    known, is_whole = provenance(settings), not unread_in(settings.findings)
     links = [
         Link(
             str(step.stage),
@@ -59,13 +56,32 @@ def audit(settings: Settings | ChainLike) -> Audit:
     return Audit(
         verdict,
         counterexample,
-        (*settings.findings, *_review(settings)),
+        (*settings.findings, *_review(settings), *_older_verdicts(settings, verdict)),
         settings.engine,
-        settings.chain,
+        chain_of(settings),
         tuple(links),
-        {} if verdict == "argmax" else _changes_for_argmax(settings),
+        _changes_for_argmax(settings) if is_whole and verdict != "argmax" else {},
         known.format,
     )
+
+
+def _judge_settings(settings: Settings) -> tuple[Verdict, search.Counterexample | None]:
+    left_out = [finding.setting for finding in settings.findings if finding.moves_top]
+    if unread_in(settings.findings) or set(left_out) & set(_SEARCHES):
+        return "unknown", None
+    verdict, counterexample = _judge(chain_of(settings))
+    return ("unknown", None) if left_out and verdict == "argmax" else (verdict, counterexample)
+
+
+def _older_verdicts(settings: Settings, verdict: Verdict) -> Iterator[Finding]:
+    for older in provenance(settings).older:
+        if (then := _judge_settings(older)[0]) != verdict:
+            version = " to ".join(dict.fromkeys(profile_of(older.engine).releases))
+            message = (
+                f"the newest {settings.engine} is meant, but in {version} the verdict is {then}; "
+                f"name the engine as {older.engine} to see why"
+            )
+            yield Finding(Topic.NOTE, "", message)
 
 
 def _judge(chain: Chain) -> tuple[Verdict, search.Counterexample | None]:
@@ -113,7 +129,7 @@ def _picked_by(later: Chain) -> Stage | None:
 
 
 def _review(settings: Settings) -> Iterator[Finding]:
-    profile, known = PROFILES[settings.engine], provenance(settings)
+    profile, known = profile_of(settings.engine), provenance(settings)
     steps = known.steps
     idle = _idle_stages(Chain(step.stage for step in steps))
     for index, step in enumerate(steps):
@@ -121,6 +137,8 @@ def _review(settings: Settings) -> Iterator[Finding]:
         if known.origins[name] == "default":
             unset = "null, which counts as unset" if name in settings.stated else "not stated"
             message = f"{unset}, so {profile.name}'s default adds {step.stage}"
+            if not profile.can_state(name):
+                message = f"{profile.name} always adds {step.stage}"
             yield Finding(Topic.HIDDEN_DEFAULT, name, message)
         if index in idle:
             yield Finding(Topic.NO_EFFECT, name, idle[index])
@@ -138,14 +156,14 @@ def _review(settings: Settings) -> Iterator[Finding]:
 
 def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
     """Turn everything off, then take back each change that the proof does not need."""
-    profile = PROFILES[settings.engine]
+    profile = profile_of(settings.engine)
 
     def proves(changes: dict[str, Any]) -> bool:
         try:
             trial = changed(settings, changes)
         except ValueError:  # The engine refuses this mix of values.
             return False
-        return carry(trial.chain)[-1].is_argmax and not any(f.moves_top for f in trial.findings)
+        return carry(chain_of(trial))[-1].is_argmax and not any(f.moves_top for f in trial.findings)
 
     def without(name: str) -> dict[str, Any]:
         return {key: value for key, value in changes.items() if key != name}

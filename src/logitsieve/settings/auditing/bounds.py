@@ -21,7 +21,7 @@ from logitsieve.stages.history import (
     RepetitionPenalty,
 )
 from logitsieve.stages.rank import XTC, Greedy, TailFree, TopK, TopP
-from logitsieve.stages.scale import DynamicTemperature, Temperature
+from logitsieve.stages.scale import DynamicTemperature, Smoothing, Temperature
 from logitsieve.stages.threshold import Epsilon, MinP, PLess, TopA, TopNSigma
 from logitsieve.support.limits import MAX_VOCABULARY
 
@@ -64,9 +64,9 @@ def is_neutral(stage: Stage) -> bool:
     if not is_builtin(stage):
         return False
     match stage:
-        case (
-            RepetitionPenalty() | FrequencyPenalty() | PresencePenalty() | DRY() | NoRepeatNGram()
-        ) if stage.window == 0:
+        case FrequencyPenalty() | PresencePenalty() | DRY() | NoRepeatNGram() if stage.window == 0:
+            return True
+        case RepetitionPenalty(window=0, decay=0) | Smoothing(0):
             return True
         case RepetitionPenalty(1) | FrequencyPenalty(0) | PresencePenalty(0):
             return True
@@ -85,7 +85,9 @@ def _after(stage: Stage, before: Bounds, ties: bool) -> Bounds:
     if is_neutral(stage):
         return before
     traits = traits_of(stage)
-    before = replace(before, by_chance=before.by_chance or traits.can_tie)
+    # A stage that keeps the top token ahead can tie only others, and one token ties with none.
+    if traits.can_tie and (traits.can_empty or (before.most > 1 and not traits.keeps_top)):
+        before = replace(before, by_chance=True)
     if traits.can_empty:
         most = min(before.most, len(list(stage.ids))) if type(stage) is Allow else before.most
         may_fail = before.may_fail or before.most == 1
@@ -99,6 +101,8 @@ def _after(stage: Stage, before: Bounds, ties: bool) -> Bounds:
     if ties and getattr(stage, "ties", "") == "keep" and not only_the_top:
         most = before.most  # Any number of tokens can tie with the last one kept.
     heat = before.heat * getattr(stage, "t", getattr(stage, "high", 1.0))
+    if isinstance(stage, Smoothing):  # It squares the gaps, so small ones vanish in rounding.
+        heat = math.inf
     tossed = isinstance(stage, XTC) and stage.probability < 1 and not spared
     return Bounds(
         before.leads and spared,

@@ -9,8 +9,8 @@ import numpy as np
 from logitsieve.chain import Chain
 from logitsieve.explaining.tables import percent
 from logitsieve.settings.auditing.search import FILLER, Counterexample
-from logitsieve.settings.engines import PROFILES
-from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings
+from logitsieve.settings.engines import profile_of
+from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings, unread_in
 from logitsieve.settings.writers import spell_changes
 from logitsieve.support.pickling import Plain, Versioned
 from logitsieve.support.terminal import visible
@@ -50,7 +50,7 @@ class Audit(Versioned):
         verdict: "argmax" if the token is always the model's top token, "deterministic" if there is
             no randomness yet it can be another token, and "random" if more than one token can be
             drawn. The first two assume that logits do not tie. It is "unknown" if neither a proof
-            nor a counterexample was found.
+            nor a counterexample was found, or if a part of the settings was not read.
         counterexample: For "deterministic" and "random", an input that shows it. Otherwise None.
         findings: A `Finding` for each hidden default, setting with no effect or other surprise.
         engine: The engine's name, or None if a bare chain was audited.
@@ -124,11 +124,16 @@ class Audit(Versioned):
         if self.engine is None:
             return []
         assumed = [f"  {finding}" for finding in self.findings if finding.topic == Topic.ASSUMED]
-        return [f"Engine: {self.engine} ({PROFILES[self.engine].version})", *assumed]
+        return [f"Engine: {self.engine} ({profile_of(self.engine).version})", *assumed]
 
     def _chain(self) -> list[str]:
         stages = [_short(link.stage) for link in self.links]
-        width, lines = max(map(len, stages), default=0), ["The chain that runs:"]
+        title = (
+            "The chain, as far as it was read:"
+            if unread_in(self.findings)
+            else "The chain that runs:"
+        )
+        width, lines = max(map(len, stages), default=0), [title]
         for stage, (_, origin, setting) in zip(stages, self.links, strict=True):
             said = "".join(
                 f"{name} {_short(json.dumps(value), 24)}" for name, value in setting.items()
@@ -137,14 +142,16 @@ class Audit(Versioned):
         return lines if stages else [*lines, "  (empty: the model's own distribution)"]
 
     def _findings(self) -> list[list[str]]:
-        shown_above = (Topic.ASSUMED, Topic.HIDDEN_DEFAULT)
-        idle = [f"  {f}" for f in self.findings if f.topic == Topic.NO_EFFECT]
-        others = [f"  {f}" for f in self.findings if f.topic not in (Topic.NO_EFFECT, *shown_above)]
-        return [
-            [title, *lines] for title, lines in (("No effect:", idle), ("Mind:", others)) if lines
-        ]
+        sections: dict[str, list[str]] = {"No effect:": [], "Mind:": [], "Not read:": []}
+        titles = {Topic.NO_EFFECT: "No effect:", Topic.UNREAD: "Not read:"}
+        for finding in self.findings:
+            if finding.topic not in (Topic.ASSUMED, Topic.HIDDEN_DEFAULT):  # These are shown above.
+                sections[titles.get(finding.topic, "Mind:")].append(f"  {finding}")
+        return [[title, *lines] for title, lines in sections.items() if lines]
 
     def _verdict(self) -> list[str]:
+        if unread_in(self.findings):
+            return ["Verdict: unknown (a part of the settings was not read)"]
         lines = [f"Verdict: {self.verdict} ({_MEANINGS[self.verdict]})"]
         if (found := self.counterexample) is None:
             return lines
@@ -170,11 +177,13 @@ class Audit(Versioned):
             return []
         if self.engine is None:
             return ["For pure argmax, use: Greedy()"]
+        if unread_in(self.findings):
+            return ["For a verdict, write those parts out in full, or remove them."]
         if not self.changes:
             return [
                 f"No setting gives pure argmax: {self.engine} must follow the model's own file."
             ]
-        changes = spell_changes(self.engine, self.changes, self._format)
+        changes = spell_changes(profile_of(self.engine), self.changes, self._format)
         return [f"For pure argmax in {self.engine}:", *(f"  {change}" for change in changes)]
 
 

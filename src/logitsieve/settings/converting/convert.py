@@ -2,86 +2,164 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage
+from logitsieve.core.plan import ChainLike
+from logitsieve.settings.converting.carrying import carried_over, own_values
 from logitsieve.settings.converting.equivalence import same_order, simplified, without_tie_rules
 from logitsieve.settings.converting.fitting import WHOLE_CONTEXT, fit
 from logitsieve.settings.engines import native_name, profile_of
-from logitsieve.settings.findings import Topic
+from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.loading import read_source
-from logitsieve.settings.profile import Profile
+from logitsieve.settings.profile import Profile, family_of
 from logitsieve.settings.settings import Settings, build, provenance
-from logitsieve.settings.writers import write
+from logitsieve.settings.writers import needs_a_request, write
+from logitsieve.stages.edit import Guidance
 from logitsieve.stages.history import Historical
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
+from logitsieve.syntax import parse
+
+_NEGATIVE_PROMPTS = (
+    "cfg_negative_prompt",
+    "cfg_negative_prompt_file",
+    "negative_prompt",
+    "negative_prompt_ids",
+)
 
 
 class Conversion(NamedTuple):
+    """The result of `convert`.
+
+    Attributes:
+        text: The settings in the engine's own format: a command line for llama.cpp, Modelfile lines
+            for Ollama, and JSON for the others.
+        differences: Each way in which the engine would sample differently, and each part of the
+            source that was not read. It is empty if the conversion is exact, ties apart.
+        notes: Other things to know, such as that a seed gives other tokens in each engine.
+    """
+
     text: str
     differences: list[str]
-    """Empty if the engine draws from the same distribution, ties apart."""
     notes: list[str]
 
 
-def convert(source: Settings | Chain, engine: str) -> Conversion:
+def convert(source: Settings | ChainLike, engine: str) -> Conversion:
+    """Write the settings that make an engine run the same chain, with its hidden defaults off.
+
+    Args:
+        source: The result of `parse_settings` or `load_settings`, a stage, a chain or its text.
+        engine: The engine to write for, named as in `parse_settings`.
+
+    Returns:
+        A `Conversion`. If it has any `differences`, its text is only the nearest that there is.
+
+    Examples:
+        >>> result = convert("TopK(20) | Temperature(0.6)", "ollama")
+        >>> result.text.splitlines()[:3], result.differences
+        (['PARAMETER temperature 0.6', 'PARAMETER top_k 20', 'PARAMETER top_p 1.0'], [])
+        >>> convert("TopA(0.2)", "vllm").differences
+        ['TopA(0.2) cannot be expressed in vllm']
+    """
     profile = profile_of(engine)
-    if isinstance(source, Chain):
-        return _convert_stages(profile, list(source), (), {})
-    known, carried = provenance(source), _carried_over(source, profile)
-    result = _convert_stages(profile, [s.stage for s in known.steps], known.end_tokens, carried)
-    # Breakers are the one kind of text that the stages themselves carry across.
-    lost = _left_out(source) - {*carried, "dry_sequence_breakers"}
-    result.differences.extend(f"{name} is not carried over" for name in sorted(lost))
-    if any("seed" in name for name in carried):
-        result.notes.append("the seed is copied, but each engine has its own generator")
+    if not isinstance(source, Settings):
+        chain = parse(source) if isinstance(source, str) else Chain([source])
+        return _Target(profile, list(chain), (), {}).nearest()
+    known, carried = provenance(source), carried_over(source, profile)
+    stages: list[Stage] = [
+        step.stage for step in known.steps if step.settings[0] not in carried.sources
+    ]
+    target = _Target(profile, stages, known.end_tokens, carried.values)
+    is_own = family_of(source.engine) == profile.family
+    result = target.nearest(own_values(source, profile) if is_own else None, source.findings)
+    result.differences.extend(f"{f.setting} was not read" for f in unread_in(source.findings))
+    result.notes.extend(_notes(source, profile, is_own))
     return result
 
 
-def _convert_stages(
-    profile: Profile, stages: list[Stage], end_tokens: tuple[int, ...], carried: dict[str, Any]
-) -> Conversion:
-    wanted = list(map(_whole_windows, simplified(stages)))
-    attempts: list[Conversion] = []
-    # An engine's own way to be greedy may skip stages, or need a place that one of them holds.
-    for picker in (Greedy(), TopK(1), Temperature(0)) if Greedy() in wanted else (Greedy(),):
-        values = fit(profile, [picker if s == Greedy() else s for s in wanted], end_tokens)
-        text = write(profile.name, values | carried)
-        written = read_source(text, profile.name)
-        written.end_tokens = written.end_tokens or list(end_tokens)
-        try:
-            steps = provenance(build(written, profile.name, None, None)).steps
-        except ValueError:
-            if not attempts:
-                raise
-            continue  # The engine refuses this way.
+def _notes(source: Settings, profile: Profile, is_own: bool) -> Iterator[str]:
+    seed = native_name("seed", profile_of(source.engine))
+    if not is_own and source.values.get(seed or "") is not None and native_name("seed", profile):
+        yield "the seed is copied, but each engine has its own generator"
+    is_guided = any(isinstance(step.stage, Guidance) for step in provenance(source).steps)
+    for name in filter(source.values.get, _NEGATIVE_PROMPTS):
+        if is_guided and not native_name(name, profile):
+            yield f"{name} is not carried over: give {profile.name} the negative prompt yourself"
+    for finding in source.findings:
+        if "masks tokens" in finding.message:
+            yield f"{finding.setting} is no part of the sampler, and is not carried over"
+
+
+class _Target:
+    def __init__(
+        self, profile: Profile, stages: list[Stage], ends: tuple[int, ...], carried: dict[str, Any]
+    ) -> None:
+        self._profile, self._ends, self._carried = profile, ends, carried
+        self._wanted = list(map(_whole_windows, simplified(stages)))
+
+    def nearest(
+        self, own: dict[str, Any] | None = None, findings: Iterable[Finding] = ()
+    ) -> Conversion:
+        """`own` are the source's values, if they are this engine's. `findings` are the source's."""
+        left_out = [finding for finding in findings if finding.topic == Topic.LEFT_OUT]
+        attempts: list[Conversion] = []
+        for values in [own] * (own is not None) + list(self._fitted()):
+            try:
+                attempts.append(self._tried((values or {}) | self._carried, left_out))
+            except ValueError as error:  # The engine refuses this way.
+                refusal = error
+        if not attempts:
+            raise refusal
+        return min(attempts, key=lambda attempt: len(attempt.differences))
+
+    def _fitted(self) -> Iterator[dict[str, Any]]:
+        # An engine's own way to be greedy may skip stages, or need a place that one of them holds.
+        pickers = (Greedy(), TopK(1), Temperature(0)) if Greedy() in self._wanted else (Greedy(),)
+        for picker in pickers:
+            stages = [picker if stage == Greedy() else stage for stage in self._wanted]
+            yield fit(self._profile, stages, self._ends)
+
+    def _tried(self, values: dict[str, Any], left_out: list[Finding]) -> Conversion:
+        name = self._profile.name
+        text = write(self._profile, values)
+        written = read_source(text, name)
+        written.end_tokens = written.end_tokens or list(self._ends)
+        read_back = build(written, name, None, None)
+        steps = [s for s in provenance(read_back).steps if s.settings[0] not in self._carried]
         got = simplified(_whole_windows(step.stage) for step in steps)
-        plain = ([without_tie_rules(stage) for stage in side] for side in (wanted, got))
-        differences = _differences(profile.name, *plain)
-        only_ties = not differences and Counter(wanted) != Counter(got)
-        note = f"{profile.name} has its own rule for equal logits and exact boundaries"
-        attempts.append(Conversion(text, differences, [note] if only_ties else []))
-    return min(attempts, key=lambda attempt: len(attempt.differences))
+        plain = ([without_tie_rules(stage) for stage in side] for side in (self._wanted, got))
+        differences = _differences(name, *plain)
+        notes = [str(f) for f in read_back.findings if f.topic == Topic.OUT_OF_RANGE]
+        if not differences and Counter(self._wanted) != Counter(got):
+            notes.append(f"{name} has its own rule for equal logits and exact boundaries")
+        if needs_a_request(self._profile, values):
+            notes.append("llama.cpp has no flags for all this, so it is a request for llama-server")
+        theirs = [finding for finding in read_back.findings if finding.topic == Topic.LEFT_OUT]
+        return Conversion(text, differences + self._beside_the_chain(left_out, theirs), notes)
 
+    def _beside_the_chain(self, ours: list[Finding], theirs: list[Finding]) -> list[str]:
+        """What only one of the engines does beyond its chain."""
 
-def _left_out(source: Settings) -> set[str]:
-    return {finding.setting for finding in source.findings if finding.topic == Topic.LEFT_OUT}
+        def counts(finding: Finding, others: list[Finding]) -> bool:
+            # Breakers are text that the stages themselves carry across.
+            names = (finding.setting, native_name(finding.setting, self._profile))
+            is_carried = any(n in (*self._carried, "dry_sequence_breakers") for n in names)
+            return not is_carried and finding not in others
 
-
-def _carried_over(source: Settings, profile: Profile) -> dict[str, Any]:
-    """Settings that made no stage here, yet mean the same to the other engine."""
-    names, pair = {"seed", "sampling_seed"}, {source.engine, profile.name}
-    if pair <= {"llama.cpp", "llama.cpp-2024"}:
-        names |= _left_out(source) & {"ignore_eos", "penalize_nl"}
-    if len(pair) == 1:
-        names |= _left_out(source) & {"min_tokens", "min_new_tokens", "min_length", "bad_words"}
-    carried = {native_name(name, profile): source.values.get(name) for name in sorted(names)}
-    return {k: v for k, v in carried.items() if k and profile.can_state(k) and v is not None}
+        lost = [f"{f.setting} is not carried over: {f.message}" for f in ours if counts(f, theirs)]
+        departing = (f for f in theirs if not f.moves_top and f.setting != "penalize_nl")
+        return lost + [str(finding) for finding in departing if counts(finding, ours)]
 
 
 def _whole_windows(stage: Stage) -> Stage:
-    if isinstance(stage, Historical) and (stage.window or 0) >= WHOLE_CONTEXT:
+    depends_on_age = getattr(stage, "slope", 1) != 1 or getattr(stage, "decay", 0)
+    if (
+        isinstance(stage, Historical)
+        and (stage.window or 0) >= WHOLE_CONTEXT
+        and not depends_on_age
+    ):
         return dataclasses.replace(stage, **{"window": None})
     return stage
 

@@ -8,8 +8,7 @@ from logitsieve.chain import Stage
 from logitsieve.settings.profile import Mode, Profile, Setting, Slot
 from logitsieve.stages.edit import Ban, LogitBias
 from logitsieve.stages.parameters import ids_of
-from logitsieve.stages.rank import Greedy
-from logitsieve.stages.scale import DynamicTemperature
+from logitsieve.stages.rank import Greedy, TopK
 
 Values = dict[str, Any]
 
@@ -17,22 +16,27 @@ WHOLE_CONTEXT = 2**20
 """Stands for a whole history, since today's llama.cpp refuses a window of -1."""
 
 
-def fit(profile: Profile, stages: list[Stage], end_tokens: tuple[int, ...]) -> Values:
-    """Every stage that can run is set or turned off, so that no default acts unseen."""
-    mode = _mode_for(profile, stages)
-    switches = [slot.setting for other in profile.modes for slot in other.slots]
-    switches += [name for other in profile.modes for name in other.when]
-    values = {
+def all_off(profile: Profile) -> Values:
+    """The values that turn off every stage that can run, so that no default acts unseen."""
+    switches = [slot.setting for mode in profile.modes for slot in mode.slots]
+    switches += [name for mode in profile.modes for name in mode.when]
+    return {
         name: setting.neutral
         for name, setting in profile.settings.items()
         if name in switches and profile.can_state(name) and setting.neutral not in (None, [])
     }
+
+
+def fit(profile: Profile, stages: list[Stage], end_tokens: tuple[int, ...]) -> Values:
+    mode, values = _mode_for(profile, stages), all_off(profile)
     filled: list[Slot] = []
     listed: list[str] = []
     for stage in stages:
         if isinstance(stage, Greedy):
             values |= profile.greedy
-            listed += [name for name in profile.greedy if name in profile.sampler_names]
+            listed += [slot.listed_as for slot in mode.listed if slot.setting in profile.greedy]
+            continue
+        if any(_is_always_there(profile, slot, stage) for slot in mode.slots):
             continue
         for slot in mode.slots:
             found = _values_for(profile, slot, stage, end_tokens)
@@ -43,16 +47,34 @@ def fit(profile: Profile, stages: list[Stage], end_tokens: tuple[int, ...]) -> V
             elif slot in filled:
                 continue
             values |= {name: value for name, value in found.items() if profile.can_state(name)}
-            if slot.rule == "end tokens" and profile.name == "transformers":
+            if slot.rule == "end tokens" and profile.family == "transformers":
                 values["eos_token_id"] = list(end_tokens)  # The others ask the model.
             if slot.rule == "spare the newline":
                 values["penalize_nl"] = True
             filled.append(slot)
             listed.append(slot.listed_as)
             break
-    if profile.can_state("samplers") and mode.listed:
-        values = {"samplers": list(dict.fromkeys(filter(None, listed))) or ["temperature"]} | values
+    if profile.can_state(profile.order.setting) and mode.listed:
+        values = {profile.order.setting: _order(profile, listed)} | values
     return values
+
+
+def _is_always_there(profile: Profile, slot: Slot, stage: Stage) -> bool:
+    is_fixed = slot.stage is TopK and not profile.can_state(slot.setting)
+    return is_fixed and stage == TopK(profile.settings[slot.setting].default)
+
+
+def _order(profile: Profile, listed: list[str]) -> list[Any]:
+    names = list(dict.fromkeys(filter(None, listed)))
+    if profile.order.setting == "samplers":
+        return names or ["temperature"]
+    # The other engines expect every stage in the list. Those that are off can stand anywhere.
+    every = {str(name): name for name in profile.settings[profile.order.setting].default}
+    places = [place for place, name in enumerate(every) if name in names]
+    order = list(every)
+    for place, name in zip(places, names, strict=True):
+        order[place] = name
+    return [every[name] for name in order]
 
 
 def _mode_for(profile: Profile, stages: Iterable[Stage]) -> Mode:
@@ -72,16 +94,22 @@ def _values_for(
         return _values_for_ban(slot, stage, end_tokens)
     if type(stage) is not slot.stage:
         return None
-    values = {name: getattr(stage, parameter) for parameter, name in slot.takes.items()}
+    values: Values = {
+        name: getattr(stage, parameter, True) for parameter, name in slot.takes.items()
+    }
     if isinstance(stage, LogitBias):
         return _biases(slot, ((ids_of(key), amount) for key, amount in stage.bias.items()))
-    if isinstance(stage, DynamicTemperature):
-        middle, reach = (stage.high + stage.low) / 2, (stage.high - stage.low) / 2
+    if slot.rule == "ten-thousandths":
+        values[slot.setting] = float(f"{values[slot.setting] * 1e4:.13g}")
+    if slot.rule == "range around temperature":
+        high, low = values["dynatemp_range"], values["temperature"]
+        middle, reach = (high + low) / 2, (high - low) / 2
         values["temperature"], values["dynatemp_range"] = (
             float(f"{x:.13g}") for x in (middle, reach)
         )
     if (window := slot.takes.get("window")) and values[window] is None:
-        values[window] = WHOLE_CONTEXT if profile.whole_history else 0
+        takes_zero = profile.whole_history == 0 and profile.settings[window].clamp.holds(0)
+        values[window] = 0 if takes_zero else WHOLE_CONTEXT
     if (keep := slot.takes.get("min_keep")) and values[keep] == 1:
         del values[keep]
     if breakers := slot.takes.get("breakers"):
@@ -90,6 +118,8 @@ def _values_for(
 
 
 def _within(setting: Setting, value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
     if not isinstance(value, int | float):
         return list(value)
     low, high, ends = setting.valid
@@ -118,6 +148,9 @@ def _values_for_ban(slot: Slot, ban: Ban, end_tokens: tuple[int, ...]) -> Values
     elif ban.until == slot.fixed.get("until") and slot.rule != "end tokens":
         if slot.setting == "bad_words_ids":
             return None if all_single or not runs else {slot.setting: runs}
-        if slot.setting != "bad_words" and all_single:
+        if slot.setting == "bad_words":
+            words = [item for item in ban.ids if isinstance(item, str)]
+            return None if runs or ban.history != "generated" else {slot.setting: words}
+        if all_single:
             return {slot.setting: single}
     return None

@@ -9,6 +9,7 @@ from logitsieve.settings.profile import (
     POSITIVE,
     SHARE,
     Mode,
+    Order,
     Profile,
     Range,
     Setting,
@@ -23,6 +24,12 @@ from logitsieve.stages.scale import DynamicTemperature, Temperature
 from logitsieve.stages.threshold import MinP, TopNSigma
 
 _ON, _WINDOW, _NOT_POSITIVE = Range(1, 2), Range(-1), Range(high=0)
+
+_NO_MORE_WHOLE = (
+    -1,
+    "today's llama.cpp refuses -1; it is read as the whole context, as in earlier builds",
+)
+_NO_BREAKERS: tuple[Any, str] = ([], "llama-server refuses a request in which this list is empty")
 
 _CORE = {
     "temperature": Setting(0.8, off=1.0),
@@ -102,7 +109,6 @@ _LISTED = (
             "window": "dry_penalty_last_n",
             "breakers": "dry_sequence_breakers",
         },
-        {"dry_base": Range(1)},
         listed_as="dry",
     ),
     Slot(TopNSigma, {"n": "top_n_sigma"}, {"top_n_sigma": POSITIVE}, listed_as="top_n_sigma"),
@@ -136,14 +142,15 @@ LLAMA_CPP = Profile(
     | _PROGRAMS
     | {
         "temperature": Setting(0.8, off=1.0, clamp=NOT_NEGATIVE),
+        "repeat_last_n": Setting(64, valid=_WINDOW, remark=_NO_MORE_WHOLE),
         "top_n_sigma": Setting(-1.0),
         "xtc_probability": Setting(0.0, clamp=SHARE),
         "xtc_threshold": Setting(0.1, clamp=SHARE),
         "dry_multiplier": Setting(0.0, valid=NOT_NEGATIVE),
-        "dry_base": Setting(1.75),
+        "dry_base": Setting(1.75, honoured=Range(1)),
         "dry_allowed_length": Setting(2, valid=NOT_NEGATIVE),
-        "dry_penalty_last_n": Setting(64, valid=_WINDOW),
-        "dry_sequence_breakers": Setting(["\n", ":", '"', "*"]),
+        "dry_penalty_last_n": Setting(64, valid=_WINDOW, remark=_NO_MORE_WHOLE),
+        "dry_sequence_breakers": Setting(["\n", ":", '"', "*"], remark=_NO_BREAKERS),
         "adaptive_target": Setting(-1.0, clamp=Range(high=1)),
         "adaptive_decay": Setting(0.9, clamp=Range(0, 0.99)),
         "suppress_tokens": Setting([]),
@@ -153,6 +160,7 @@ LLAMA_CPP = Profile(
         Mode(_FIRST, listed=_LISTED, last=(_ADAPTIVE_P,)),
     ),
     greedy={"top_k": 1},
+    releases=("f5e6915c2", "f5e6915c2"),
     only_from_model=frozenset({"suppress_tokens"}),
     from_model=_GGUF_KEYS,
     sampler_names={
@@ -168,7 +176,27 @@ LLAMA_CPP = Profile(
         "adaptive_p": ("a",),
         "infill": ("i",),
     },
+    environment=frozenset(
+        {"temperature", "top_k", "top_p", "min_p"}
+        | {"repeat_penalty", "presence_penalty", "frequency_penalty"}
+    ),
     biases_add_up=True,
+    signature={"cache_prompt": True},
+)
+
+LLAMA_CPP_B9222 = replace(
+    LLAMA_CPP,
+    name="llama.cpp@b9222",
+    version="b9222",
+    releases=("b9222", "b9222"),
+    checked="by running llama-server",
+    settings={
+        **LLAMA_CPP.settings,
+        "repeat_last_n": Setting(64, valid=_WINDOW),
+        "dry_penalty_last_n": Setting(-1, valid=_WINDOW),
+    },
+    order=Order(exact_in_requests=True),
+    environment=frozenset({"top_k"}),
 )
 
 _FIRST_2024 = (
@@ -195,6 +223,8 @@ LLAMA_CPP_2024 = Profile(
         "penalize_nl": Setting(False, off=True),
         "newline_id": Setting(None, valid=NOT_NEGATIVE),
         "cfg_scale": Setting(1.0),
+        "cfg_negative_prompt": Setting(""),
+        "cfg_negative_prompt_file": Setting(""),
     },
     modes=(
         Mode((*_FIRST_2024, _GREEDY), {"temperature": _NOT_POSITIVE}),
@@ -202,6 +232,8 @@ LLAMA_CPP_2024 = Profile(
         Mode(_FIRST_2024, listed=_LISTED_2024),
     ),
     greedy={"temperature": 0.0},
+    releases=("6ecf3189e", "6ecf3189e"),
+    signature={"tfs_z": 1.0, "cache_prompt": False},
     sampler_names={
         "top_k": ("k",),
         "tfs_z": ("f", "tfs"),
@@ -217,6 +249,7 @@ _FIRST_PYTHON = (_BIAS, *_penalties("last_n_tokens_size", "generated"))
 LLAMA_CPP_PYTHON = Profile(
     "llama-cpp-python",
     version="0.3.38",
+    releases=("0.3.38", "0.3.38"),
     checked="by running",
     settings=_CORE
     | {
@@ -242,6 +275,7 @@ OLLAMA = replace(
     LLAMA_CPP,
     name="ollama",
     version="source of August 2026 (0.33), with a GGUF model",
+    releases=("0.32.10", "0.33.0"),
     checked="by reading",
     settings={
         **LLAMA_CPP.settings,
@@ -254,5 +288,29 @@ OLLAMA = replace(
     ),
     only_from_model=frozenset(LLAMA_CPP.settings) - _OLLAMA_SENDS,
     from_model=_GGUF_KEYS - _OLLAMA_SENDS,
+    environment=frozenset(),
     openai_defaults={"temperature": 1.0, "top_p": 1.0},
+    openai_only=frozenset(
+        {"temperature", "top_p", "frequency_penalty", "presence_penalty", "seed"}
+    ),
+)
+
+OLLAMA_0_30 = replace(
+    OLLAMA,
+    name="ollama@0.30.0",
+    version="0.30.0 to 0.32.9, with a GGUF model",
+    releases=("0.30.0", "0.32.9"),
+    settings={**OLLAMA.settings, "repeat_penalty": Setting(1.1, off=1.0, valid=POSITIVE)},
+)
+
+OLLAMA_0_24 = replace(
+    OLLAMA_0_30,
+    name="ollama@0.24.0",
+    version="0.24.0",
+    releases=("0.24.0", "0.24.0"),
+    checked="by running",
+    assumes="the model is taken to run on llama.cpp; on Ollama's own engine, which runs Gemma 3, "
+    "Qwen 3, gpt-oss and some others, the penalties do nothing",
+    settings={**OLLAMA_0_30.settings, "repeat_last_n": Setting(64, clamp=NOT_NEGATIVE)},
+    from_model=frozenset({"suppress_tokens"}),
 )

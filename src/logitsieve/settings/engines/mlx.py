@@ -37,7 +37,7 @@ _WHEN_SAMPLING = (
             "threshold": "xtc_threshold",
             "exempt": "xtc_special_tokens",
         },
-        fixed={"strict": True},
+        fixed={"ties": "keep", "strict": True},
     ),
     Slot(TopK, {"k": "top_k"}, {"top_k": POSITIVE}),
     Slot(Temperature, {"t": "temp"}),
@@ -46,6 +46,7 @@ _WHEN_SAMPLING = (
 MLX_LM = Profile(
     "mlx-lm",
     version="0.32.2",
+    releases=("0.32.2", "0.32.2"),
     checked="sampler and processors by running; loop and server by reading",
     settings={
         "temp": Setting(0.0, off=1.0, valid=NOT_NEGATIVE),
@@ -71,5 +72,6 @@ MLX_LM = Profile(
     ),
     greedy={"temp": 0.0},
     aliases={"temperature": "temp"},
+    signature={"repetition_context_size": 20},
     whole_history=0,
 )

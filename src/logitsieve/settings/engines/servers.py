@@ -24,8 +24,7 @@ _SHARED = {
     "stop_token_ids": Setting([]),
 }
 _FROM_GENERATION_CONFIG = frozenset(
-    {"temperature", "top_k", "top_p", "min_p"}
-    | {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+    {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 )
 _IGNORED = {
     "do_sample": "this engine samples whatever it says",
@@ -51,6 +50,7 @@ _VLLM_EDITS = (
 VLLM = Profile(
     "vllm",
     version="0.35.0",
+    releases=("0.35.0", "0.35.0"),
     checked="by reading",
     settings={"temperature": Setting(1.0, valid=Range(0, 2)), "top_k": Setting(0, valid=Range(-1))}
     | _SHARED
@@ -76,8 +76,13 @@ VLLM = Profile(
     ),
     greedy={"temperature": 0.0},
     ignores=_IGNORED,
-    unmodelled={"use_beam_search": False},
-    from_model=_FROM_GENERATION_CONFIG,
+    unmodelled={
+        "use_beam_search": False,
+        "logits_processors": None,
+        "thinking_token_budget": None,
+    },
+    from_model=_FROM_GENERATION_CONFIG | {"frequency_penalty", "presence_penalty"},
+    signature={"allowed_token_ids": None},
 )
 
 _SGLANG_EDITS = (
@@ -97,6 +102,7 @@ _SGLANG_CUTS = (
 SGLANG = Profile(
     "sglang",
     version="1.0.1",
+    releases=("1.0.1", "1.0.1"),
     checked="by reading",
     settings={
         "temperature": Setting(1.0, valid=NOT_NEGATIVE),
@@ -116,5 +122,6 @@ SGLANG = Profile(
     greedy={"temperature": 0.0},
     aliases={"min_tokens": "min_new_tokens", "seed": "sampling_seed"},
     ignores=_IGNORED,
+    unmodelled={"custom_logit_processor": None, "beam_width": 1},
     from_model=_FROM_GENERATION_CONFIG,
 )

@@ -58,6 +58,7 @@ _SETTINGS = {
     "epsilon_cutoff": Setting(0.0),
     "eta_cutoff": Setting(0.0),
     "guidance_scale": Setting(None, off=1.0),
+    "negative_prompt_ids": Setting([], form="any"),
     "sequence_bias": Setting([]),
     "repetition_penalty": Setting(1.0, valid=POSITIVE),
     "no_repeat_ngram_size": Setting(0),
@@ -71,6 +72,7 @@ _SETTINGS = {
 TRANSFORMERS = Profile(
     "transformers",
     version="5.27.1",
+    releases=("5.27.1", "5.27.1"),
     checked="by running",
     settings=_SETTINGS,
     modes=(
@@ -90,6 +92,9 @@ TRANSFORMERS = Profile(
         "forced_eos_token_id": None,
         "exponential_decay_length_penalty": None,
         "watermarking_config": None,
+        "logits_processor": None,
+        "prefix_allowed_tokens_fn": None,
+        "custom_generate": None,
     },
     from_model=frozenset(_SETTINGS),
 )

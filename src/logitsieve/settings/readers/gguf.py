@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from logitsieve.settings.readers.source import Source
+from logitsieve.settings.readers.source import Format, Source
 
 MAGIC = b"GGUF"
 MAX_METADATA_BYTES = 2**27
@@ -90,7 +90,7 @@ class _Metadata:
 def read(file: BinaryIO) -> Source:
     """Read from just after the magic bytes."""
     metadata = _Metadata(file)
-    source = Source("GGUF", "llama.cpp", "it is a GGUF file", end_tokens=[])
+    source = Source(Format.GGUF, "llama.cpp", "it is a GGUF file", end_tokens=[])
     for _ in range(metadata.keys):
         key, kind = metadata.key()
         value = metadata.value(kind, key.startswith(_PREFIX) or key in (_BANNED, *_ENDS))

@@ -2,15 +2,18 @@
 
 import re
 
-from logitsieve.settings.findings import Topic
-from logitsieve.settings.readers.request import NOT_SAMPLING
-from logitsieve.settings.readers.source import Source, number
+from logitsieve.settings.findings import Topic, unread_in
+from logitsieve.settings.readers import leftovers
+from logitsieve.settings.readers.fields import NOT_SAMPLING
+from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted, number
 
 _OTHER_INSTRUCTIONS = {"from", "template", "system", "message", "adapter", "license"}
 _OTHER_INSTRUCTIONS |= {"requires", "renderer", "parser"}
+_OF_DOCKER = {"RUN", "CMD", "ENV", "ENTRYPOINT", "COPY", "WORKDIR", "EXPOSE"}
 
 _START = re.compile(
-    r'^[ \t]*(?:parameter[ \t]+\S|from[ \t]+\S+[ \t]*$|(?:template|system|license)[ \t]+")',
+    r"^[ \t]*+(?:parameter[ \t]+\S|(?:from[ \t]++\S++|param\w++ \w++ [-\d.]++)[ \t]*+$"
+    r'|(?:template|system|license)[ \t]+")',
     re.IGNORECASE | re.MULTILINE,
 )
 # A quoted value can span lines, and the word PARAMETER inside it means nothing.
@@ -30,21 +33,35 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, engine: str | None) -> Source:
-    source, place = Source("Modelfile", "ollama", "it is a Modelfile"), 0
+def read(text: str, start: int, wanted: Wanted) -> Source:
+    source, place, bases = Source(Format.MODELFILE, "ollama", "it is a Modelfile"), start, 0
     while found := _INSTRUCTION.match(text, place):
         place, word = found.end(), (found["word"] or "").lower()
         if found["closed"] == "":
             raise ValueError(f'{_line(text, found)} opens """ and nothing closes it')
+        if found["word"] in _OF_DOCKER:
+            raise ValueError(f"{_line(text, found)} belongs in a Dockerfile, which is not read")
         if word == "parameter":
             if not found["name"]:
                 raise ValueError(f"{_line(text, found)} should read: PARAMETER name value")
-            value = found["long"] or found["quoted"] or found["plain"] or ""
-            if (name := found["name"].lower()) not in NOT_SAMPLING:
-                source.set(name, number(value.strip()))
+            take(source, found["name"], found["long"] or found["quoted"] or found["plain"] or "")
+        elif word == "from":
+            bases += 1
+            if bases > 1 and source.entries:  # Before any setting, it is a projector.
+                source.unread(found[0], "it begins a second model")
         elif word and word not in _OTHER_INSTRUCTIONS and not word.startswith("```"):
-            source.note(Topic.UNKNOWN, found[0].strip(), "a Modelfile has no such instruction")
+            line = found[0].strip()
+            in_doubt = any(leftovers.mentions(line)) or re.search(r"\$|\{\{|^include", line, re.I)
+            topic = Topic.UNREAD if in_doubt else Topic.UNKNOWN
+            source.note(topic, line, "a Modelfile has no such instruction")
+    if unread_in(source.findings) and not source.entries and text[start:].lstrip()[:5] == "From ":
+        raise NotThisFormatError(str(source.findings[0]))  # It was a title.
     return source
+
+
+def take(source: Source, name: str, value: str) -> None:
+    if name.lower() not in NOT_SAMPLING:
+        source.set(name.lower(), number(value.strip()))
 
 
 def _line(text: str, found: re.Match[str]) -> str:

@@ -1,0 +1,1 @@
+"""Commands as people paste them. They are only read, never run."""

@@ -1,0 +1,84 @@
+"""Finds which format some pasted text is in."""
+
+import re
+from types import ModuleType
+
+from logitsieve.settings.readers import (
+    json_text,
+    leftovers,
+    llama_log,
+    modelfile,
+    ollama_show,
+    pairs,
+    presets,
+    python,
+    systemd,
+    yaml_text,
+)
+from logitsieve.settings.readers.commands import script
+from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
+
+# Of two that start at the same place, the earlier is tried first.
+_READERS = (
+    llama_log,
+    systemd,
+    presets,
+    json_text,
+    modelfile,
+    ollama_show,
+    python,
+    yaml_text,
+    script,
+)
+_FENCE = re.compile(r"^[ \t]*+```[^`\n]*+$", re.MULTILINE)
+
+
+def is_recognised(text: str) -> bool:
+    return bool(_candidates(_tidied(text)))
+
+
+def read(text: str, wanted: Wanted) -> Source:
+    text = _tidied(text)
+    if not text.strip():
+        raise ValueError("the settings are empty")
+    code, prose = _without_prose(text)
+    problems = []
+    for start, reader in _candidates(code):
+        try:
+            source: Source = reader.read(code, start, wanted)
+        except NotThisFormatError as problem:
+            problems.append(problem)
+            continue
+        why = "it is outside the part that was read as settings"
+        leftovers.account_for_text(source, f"{code[:start]}\n{prose}", why)
+        return source
+    if problems:
+        raise ValueError(str(problems[0]))
+    raise ValueError(
+        "these settings are in no known format: expected a command, JSON, YAML, Python, a "
+        f"Modelfile or a list of names and values, not {text.strip()[:60]!r}"
+    )
+
+
+def _tidied(text: str) -> str:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\x1b\[[\d;]*+m", "", text)  # A terminal's colours.
+
+
+def _candidates(text: str) -> list[tuple[int, ModuleType]]:
+    """Each format can quote the others, so the one that starts first is tried first."""
+    starts = [(reader.start(text), reader) for reader in _READERS]
+    found = sorted(((s, r) for s, r in starts if s is not None), key=lambda pair: pair[0])
+    return found + [(0, pairs)] * (pairs.start(text) is not None)
+
+
+def _without_prose(text: str) -> tuple[str, str]:
+    """What Markdown's fences hold, on the lines where it stood, and the text around them."""
+    parts = _FENCE.split(text)
+    code = "".join(
+        part if place % 2 else "\n" * part.count("\n") for place, part in enumerate(parts)
+    )
+    is_markdown = len(parts) > 1 and all(reader is pairs for _, reader in _candidates(parts[0]))
+    if is_markdown and _candidates(code):
+        return code, "\n".join(parts[::2])
+    return text, ""

@@ -1,0 +1,250 @@
+"""Python code that calls an engine or a client, or a dict of settings. Nothing is run."""
+
+import ast
+import contextlib
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from logitsieve.settings.engines import PROFILES
+from logitsieve.settings.readers import documents, fields, leftovers, recognition, request
+from logitsieve.settings.readers.python_values import Values, name_of
+from logitsieve.settings.readers.recognition import Guess
+from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Unknown, Wanted
+from logitsieve.support.limits import refuse_a_long_script
+
+_CALLS = r"""SamplingParams | GenerationConfig | \.generate | responses\.create | ollama\.chat
+    | [cC]ompletions?\.(?:create|parse|stream) | create_(?:chat_)?completion | make_sampler
+    | make_logits_processors | (?:requests|httpx)\.post"""
+_START = re.compile(
+    rf"""^(?![ \t]*+\#)(?: .*?(?:{_CALLS})\( | [ \t]*+(?:[\w.]++[ ]*+=[ ]*+(?:\{{|dict\()
+    | (?:>>>[ ])?(?:from[ ][\w.]++[ ]import[ ]|import[ ][\w.]++$) ) )""",
+    re.VERBOSE | re.MULTILINE,
+)
+_OTHER_CALL = re.compile(r"^[ \t]*+(?:[\w.]++[ ]*+=[ ]*+)?[A-Za-z_][\w.]*+\(", re.MULTILINE)
+_ASSIGNMENT = re.compile(r"^[A-Za-z_]\w*+[ ]*+=", re.MULTILINE)
+_OF_MLX = ("make_sampler", "make_logits_processors")
+
+
+class Use(NamedTuple):
+    """A place where the code gives settings."""
+
+    node: ast.expr
+    data: Any
+    engine: str = ""
+    form: Format = Format.NAMES
+    url: str | None = None
+    is_known: bool = True
+
+
+def is_call(text: str) -> bool:
+    """Whether text that begins with a call is Python, and no chain."""
+    first = re.match(r"\s*+[A-Za-z][\w.]*+\(", text)
+    return bool(first and ("." in first[0] or re.search(rf"(?x)(?:{_CALLS}|\bdict)\($", first[0])))
+
+
+def start(text: str) -> int | None:
+    found = _START.search(text) or _OTHER_CALL.search(text)
+    return (_ASSIGNMENT.search(text, 0, found.start()) or found).start() if found else None
+
+
+def read(text: str, start: int, wanted: Wanted) -> Source:
+    refuse_a_long_script(text, "Python", NotThisFormatError)
+    tree, code, skipped = _parse("\n" * text.count("\n", 0, start) + text[start:])
+    values = Values(tree, code)
+    uses = list(_uses(tree, values, text))
+    if not uses:
+        raise NotThisFormatError("the Python has no call or dict with sampling settings")
+    uses.sort(key=lambda use: not use.is_known)
+    use, others = uses[0], uses[1:]
+    if use.engine == "mlx-lm":  # It takes its settings in two calls.
+        for other in [other for other in others if _last_name(other) != _last_name(use)][:1]:
+            if other.engine == use.engine:
+                use.data.update(other.data)
+                others.remove(other)
+
+    source = _source(use, values, wanted)
+    for part in values.unpacked:
+        source.unread(part, "what it unpacks is not in the text")
+    if name := values.changed.get(use.node):
+        source.unread(name, "the code changes it after making it")
+    for other in others:
+        if other.data != use.data or not other.is_known:
+            source.unread(values.text_of(other.node), "it gives settings a second time")
+    for part in _elsewhere(tree, values):
+        source.unread(part, "it is outside the call that was read")
+    leftovers.account_for_text(source, skipped, "it is outside the call that was read")
+    return source
+
+
+def _source(use: Use, values: Values, wanted: Wanted) -> Source:
+    name = values.text_of(use.node).partition("(")[0]
+    try:
+        if isinstance(use.node, ast.Dict):
+            return documents.read(use.data, wanted)
+        known = Guess(use.engine, f"it calls {name}", True) if use.engine else None
+        source = request.read(use.data, wanted.engine, use.form, use.url, known)
+    except recognition.UndecidedError as error:
+        unread = [name] * (not use.is_known) + values.unpacked
+        raise ValueError(f"{error}{''.join(f'; {part} was not read' for part in unread)}") from None
+    if not use.is_known:
+        source.unread(name, "logitsieve does not know what this call does with its arguments")
+    # vLLM turns to the model's settings only when it is given no SamplingParams.
+    source.uses_model = use.engine != "vllm"
+    source.openai_style = source.openai_style or "chat_completion" in name
+    return source
+
+
+def _last_name(use: Use) -> str:
+    return name_of(use.node).rpartition(".")[2] if isinstance(use.node, ast.Call) else ""
+
+
+def _parse(text: str) -> tuple[ast.Module, str, str]:
+    """The tree, its code, and what was passed over: the log around a call."""
+    code = re.sub(r"(?m)^(?:>>>|\.\.\.) |^```.*", "", text)
+    code = textwrap.dedent(re.sub(r"<(\w+\.\w+): \w+>", r"\1", code))  # An enum, as vLLM logs it.
+    try:
+        return _tree(code), code, ""
+    except SyntaxError as error:
+        problem = f"the Python is broken on line {error.lineno}: {error.msg}"
+    logged = set(re.findall(r"SamplingParams\((?:[^()\n]|\([^()\n]*+\))*+\)", code))
+    if len(logged) == 1:
+        with contextlib.suppress(SyntaxError):
+            return _tree(call := logged.pop()), call, code.replace(call, "")
+    raise NotThisFormatError(problem)
+
+
+def _tree(code: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of escapes in the user's strings.
+            return ast.parse(code)
+    except (RecursionError, MemoryError):
+        raise ValueError("the Python is nested too deeply") from None
+    except ValueError as error:
+        raise SyntaxError(str(error)) from None
+
+
+def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[Use]:
+    """Calls come first, since they take in the dicts that they are given."""
+    nodes = list(ast.walk(tree))
+    calls = sorted((n for n in nodes if isinstance(n, ast.Call)), key=lambda n: n.lineno)
+    urls = (values.of(k.value) for c in calls for k in c.keywords if k.arg == "base_url")
+    base_url = next((url for url in urls if isinstance(url, str)), "")
+    makers = [c for c in calls if name_of(c).endswith(("SamplingParams", *_OF_MLX))]
+    for call in sorted(calls, key=lambda call: not name_of(call).endswith(".generate")):
+        if call not in values.seen and (use := _call(call, values, text, makers, base_url)):
+            yield use
+    for node in nodes:
+        is_dict = isinstance(node, ast.Dict) or (
+            isinstance(node, ast.Call) and name_of(node) == "dict"
+        )
+        if isinstance(node, ast.expr) and is_dict and node not in values.seen:
+            names = set(_names_in(node))
+            is_whole = len(tree.body) == 1 and getattr(tree.body[0], "value", None) is node
+            if is_whole or names & {*leftovers.known_names(), "messages", *recognition.NESTS}:
+                yield Use(node, values.of(node), form=Format.REQUEST)
+
+
+def _names_in(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Dict):
+        yield from (str(key.value) for key in node.keys if isinstance(key, ast.Constant))
+    elif isinstance(node, ast.Call):
+        yield from (keyword.arg for keyword in node.keywords if keyword.arg)
+
+
+def _call(
+    call: ast.Call, values: Values, text: str, makers: list[ast.Call], base_url: str
+) -> Use | None:
+    name, given = name_of(call), set(_names_in(call))
+    last = name.rpartition(".")[2]
+    if call in makers or last == "GenerationConfig":
+        values.unpacked += [values.text_of(arg) for arg in call.args]
+        data = values.arguments(call)
+        if last != "GenerationConfig":
+            return Use(call, data, "mlx-lm" if last in _OF_MLX else "vllm")
+        is_sure = "transformers" in text or bool(given & {"do_sample", "max_new_tokens"})
+        return Use(call, data, "transformers" if is_sure else "", is_known=is_sure)
+    if re.search(r"(?i:completions?)\.(?:create|parse|stream)$|responses\.create$", name):
+        data = {"model": ""} | values.arguments(call)
+        guess = recognition.by_address(base_url)
+        return Use(call, data, guess.engine if guess else "", Format.REQUEST)
+    if last == "post" and (body := [k for k in call.keywords if k.arg in ("json", "data")]):
+        values.seen.update((call, *call.keywords))
+        data, url = values.of(body[0].value), values.of(call.args[0]) if call.args else ""
+        values.unpacked += [] if isinstance(data, dict) else [values.text_of(body[0])]
+        address = url.text if isinstance(url, Unknown) else str(url)
+        return Use(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, address)
+    if last in ("chat", "generate") and ("options" in given or name.startswith("ollama.")):
+        return Use(call, values.arguments(call), "ollama", Format.REQUEST, "/api/chat")
+    made_by = values.resolved(call.func)
+    is_llama = isinstance(made_by, ast.Call) and name_of(made_by).startswith("Llama")
+    if is_llama or last in ("create_completion", "create_chat_completion"):
+        return Use(call, values.arguments(call), "llama-cpp-python")
+    if last in ("generate", "stream_generate", "chat") and makers:
+        _hand_over(call, values, makers)
+    elif last == "generate" and _is_of_transformers(name, given, text):
+        return Use(call, _with_config(call, values), "transformers")
+    elif name != "dict" and given & leftovers.known_names() - {"seed"}:
+        return Use(call, values.arguments(call), is_known=False)
+    return None
+
+
+def _is_of_transformers(name: str, given: set[str], text: str) -> bool:
+    signs = {"do_sample", "max_new_tokens", "num_beams", *fields.MARKS["transformers"]}
+    is_model = re.search(r"(?:^|\.)model\.generate$", name) and "mlx" not in text
+    return "." in name and bool(given & signs or is_model or "transformers" in text)
+
+
+def _with_config(call: ast.Call, values: Values) -> dict[str, Any]:
+    data = values.arguments(call)
+    values.unpacked += [values.text_of(arg) for arg in call.args[1:]]
+    for keyword in call.keywords:
+        config = values.resolved(keyword.value)
+        is_made_here = isinstance(config, ast.Call) and name_of(config).endswith("GenerationConfig")
+        if keyword.arg == "generation_config" and is_made_here and isinstance(config, ast.Call):
+            del data["generation_config"]
+            data = values.arguments(config) | data
+    # None turns a setting off in a call, though in a file it counts as unset.
+    settings = PROFILES["transformers"].settings
+    offs = {name: settings[name].neutral for name in settings.keys() - {"do_sample"}}
+    return {name: offs.get(name) if value is None else value for name, value in data.items()}
+
+
+def _hand_over(call: ast.Call, values: Values, makers: list[ast.Call]) -> None:
+    """A call that is only given what was made elsewhere in the code."""
+    is_vllm = name_of(makers[0]).endswith("SamplingParams")
+    named = [
+        k for k in call.keywords if k.arg in ("sampling_params", "sampler", "logits_processors")
+    ]
+    values.seen.update(named)
+    given = [keyword.value for keyword in named] + call.args[1:2] * is_vllm
+    values.unpacked += [values.text_of(one) for one in given if values.resolved(one) not in makers]
+    values.unpacked += [values.text_of(k) for k in call.keywords if k.arg is None]
+    if not given:
+        values.unpacked.append(f"{name_of(call)}, which is not given the settings")
+
+
+def _elsewhere(tree: ast.Module, values: Values) -> Iterator[str]:
+    """The rest of the code, wherever it seems to give a setting."""
+    for node in ast.walk(tree):
+        if node in values.seen:
+            continue
+        match node:
+            case ast.keyword(str(name)) | ast.Attribute(_, name, ast.Store()):
+                names = [name]
+            case ast.Subscript(_, ast.Constant(str(name)), ast.Store()):
+                names = [name]
+            case ast.Call():
+                names = [name_of(node)]
+                names += ["sampling"] * (names[0] in ("setattr", "exec", "eval"))
+            case ast.Dict():
+                names = list(_names_in(node))
+            case ast.Constant(str(text)):
+                is_command = "--" in text or "LLAMA_ARG_" in text
+                names = [text[:10_000]] * (is_command and any(leftovers.mentions(f"{text}=")))
+            case _:
+                continue
+        if any(leftovers.is_suspect(name, or_misspelled=False) for name in names):
+            yield values.text_of(node)
