@@ -16,6 +16,7 @@ from logitsieve.settings.readers import (
     yaml_text,
 )
 from logitsieve.settings.readers.commands import script
+from logitsieve.settings.readers.recognition import UndecidedError
 from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
 
 # Of two that start at the same place, the earlier is tried first.
@@ -47,13 +48,18 @@ def read(text: str, wanted: Wanted) -> Source:
         try:
             source: Source = reader.read(code, start, wanted)
         except NotThisFormatError as problem:
-            problems.append(problem)
+            problems.append((reader, problem))
             continue
+        except UndecidedError:
+            # Broken code can pass for a list, but then what is broken is the thing to say.
+            if reader is not pairs or all(other is yaml_text for other, _ in problems):
+                raise
+            break
         why = "it is outside the part that was read as settings"
         leftovers.account_for_text(source, f"{code[:start]}\n{prose}", why)
         return source
     if problems:
-        raise ValueError(str(problems[0]))
+        raise ValueError(str(problems[0][1]))
     raise ValueError(
         "these settings are in no known format: expected a command, JSON, YAML, Python, a "
         f"Modelfile or a list of names and values, not {text.strip()[:60]!r}"
@@ -62,6 +68,8 @@ def read(text: str, wanted: Wanted) -> Source:
 
 def _tidied(text: str) -> str:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not re.search(r"(?m)^[^>\n]|^>>", text):  # It is all quoted, as in Markdown or a mail.
+        text = re.sub(r"(?m)^> ?", "", text)
     return re.sub(r"\x1b\[[\d;]*+m", "", text)  # A terminal's colours.
 
 

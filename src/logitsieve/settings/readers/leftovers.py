@@ -24,7 +24,7 @@ _SUSPECT = re.compile(
 )
 # A name with a value, a flag, or a setting spelled out in a sentence.
 _GIVES_A_VALUE = re.compile(
-    r"""[\w\ "'*`\]]{0,24}(?:=|:(?!\ *$)|\() | [a-z\ "'*`|]{0,24}[\ |(-]\.?\d
+    r"""[\w\ "'*`\]]{0,24}(?:=|:(?!\ *$)|\() | [a-z\ ,"'*`|]{0,24}[\ |(-]\.?\d
     | [a-z\ ]{0,24}\b(?:true|false|on|off|enabled|disabled)\b""",
     re.VERBOSE | re.MULTILINE,
 )

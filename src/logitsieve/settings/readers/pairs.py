@@ -47,6 +47,8 @@ def tidied(data: Mapping[Any, Any]) -> dict[Any, Any]:
     """The same for a flat mapping from YAML, which reads 1e-4 as text."""
     if not any(_known(str(key)) in leftovers.known_names() for key in data):
         raise NotThisFormatError("the YAML holds no sampling setting and no engine's command")
+    if any(isinstance(value, str) and value.endswith(",") for value in data.values()):
+        raise NotThisFormatError("the YAML has a comma after a value")
     names = [_known(str(key)) or str(key) for key in data]
     if len(set(names)) < len(names):
         return dict(data)

@@ -174,7 +174,7 @@ def _call(
         values.seen.update((call, *call.keywords))
         data, url = values.of(body[0].value), values.of(call.args[0]) if call.args else ""
         values.unpacked += [] if isinstance(data, dict) else [values.text_of(body[0])]
-        address = url.text if isinstance(url, Unknown) else str(url)
+        address = url.text.strip("'\"") if isinstance(url, Unknown) else str(url)
         return Use(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, address)
     if last in ("chat", "generate") and ("options" in given or name.startswith("ollama.")):
         return Use(call, values.arguments(call), "ollama", Format.REQUEST, "/api/chat")

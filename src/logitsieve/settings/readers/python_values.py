@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from logitsieve.settings.readers.source import Unknown
-from logitsieve.support.limits import MAX_NESTING, MAX_SCRIPT_BYTES
+from logitsieve.support.limits import MAX_NESTING
 
 _OF_JSON = {"true": True, "false": False, "null": None}
 _MUTATORS = {"update", "pop", "setdefault", "clear", "append", "extend", "insert", "remove"}
@@ -23,7 +23,7 @@ def name_of(call: ast.Call) -> str:
 class Values:
     def __init__(self, tree: ast.Module, code: str) -> None:
         self._lines = code.encode(errors="replace").split(b"\n")
-        self._budget = MAX_SCRIPT_BYTES
+        self._budget = 10_000 + 4 * len(code)  # A name can be used twice in each of many steps.
         self.seen: set[ast.AST] = set()
         """The nodes whose meaning has been accounted for."""
         self.unpacked: list[str] = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from logitsieve.settings.readers.commands.shell import Command, Part
 
-_EXPORTS = {"export", "set", "local", "readonly", "declare", "typeset"}
+_DECLARATIONS = {"export", "local", "readonly", "declare", "typeset"}
 _NAME = re.compile(r"(?:\$(?:env:)?)?([A-Za-z_]\w*+)(\+?)=", re.IGNORECASE)
 
 
@@ -15,6 +15,7 @@ class Assignment(NamedTuple):
     value: list[Part]
     items: list[list[Part]] | None = None
     """An array's words."""
+    exports: bool = False
 
 
 def text_of(word: list[Part]) -> str:
@@ -24,24 +25,20 @@ def text_of(word: list[Part]) -> str:
 def in_command(command: Command) -> list[Assignment] | None:
     """None if the command does something else. An assignment with no name could set anything."""
     words = command.words
-    heads = [text_of(word) for word in words[:2]] + [""]
-    is_export = heads[0].lower() in _EXPORTS
-    if heads[0].startswith("$") and heads[1] in ("=", "+="):
-        words = [[Part(heads[0] + heads[1]), *_spaced(words[2:])]]
-    elif heads[0].lower() == "set" and "=" in heads[1]:
+    first, second = [*(text_of(word) for word in words[:2]), ""][:2]
+    if first.startswith("$") and second in ("=", "+="):
+        words = [[Part(first + second), *_spaced(words[2:])]]
+    elif first.lower() == "set" and "=" in second:
         words = [_spaced(words[1:])]
-    elif is_export:
-        options = 1 + heads[1].startswith("-")
-        words = words[options:]
+    elif first.lower() in _DECLARATIONS:
+        words = words[1 + second.startswith("-") :]
     if words and text_of(words[0]).endswith("=(") and (array := _split(words[0])):
         return [array._replace(value=[], items=words[1:])]
-    found = list(map(_split, words))
-    if not is_export:
+    if first.lower() not in _DECLARATIONS:
+        found = list(map(_split, words))
         return [one for one in found if one] if all(found) else None
-    unnamed = [
-        w for w, one in zip(words, found, strict=True) if not one and any(p.expands for p in w)
-    ]
-    return [one for one in found if one] + [Assignment("", False, word) for word in unnamed]
+    declared = (Assignment("", False, word) if word[0].expands else _split(word) for word in words)
+    return [one._replace(exports=first == "export") for one in declared if one]
 
 
 def _spaced(words: list[list[Part]]) -> list[Part]:

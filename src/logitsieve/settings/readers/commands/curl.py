@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from logitsieve.settings.readers import recognition, request
+from logitsieve.settings.readers import leftovers, recognition, request
 from logitsieve.settings.readers.commands.shell import FLAG, Word
 from logitsieve.settings.readers.recognition import Guess
 from logitsieve.settings.readers.source import Format, Source, Unknown
@@ -38,6 +38,7 @@ def request_in(arguments: list[Word], stdin: Word | None) -> Request | None:
     # A variable can be the address. Beside an address, it could be anything.
     urls.sort(key=lambda word: word.unknown == word)
     unread += [*bodies[1:], *urls[1:]]
+    unread += [url for url in urls[:1] if any(leftovers.mentions(url.partition("?")[2]))]
     if not bodies and not unread:
         return None
     body = bodies[0] if bodies else Word("{}")

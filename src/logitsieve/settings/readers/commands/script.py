@@ -36,8 +36,9 @@ _CLOSES = {"fi", "done", "esac", ")", "}"}
 _LEADS = {"if", "while", "until", "then", "do", "else", "elif", "{", "!"}
 _HARMLESS = {*_OPENS, *_CLOSES, *_LEADS} | set(
     """cd ls pwd mkdir chmod cp mv ln rm echo printf cat tee head tail grep jq less sleep wait exit
-    pause trap which git cmake make pip pip3 apt apt-get brew wget tar unzip hf huggingface-cli kill
-    pkill killall ps nvidia-smi ulimit systemctl journalctl [ [[ test true @echo title""".split()
+    set pause trap which git cmake make pip pip3 apt apt-get brew wget tar unzip hf huggingface-cli kill
+    pkill killall ps nvidia-smi ulimit systemctl journalctl [ [[ test true @echo
+    title""".split()
 )
 _SET_UP = re.compile(r"(?:sudo )?\S+(?: -m)?(?: pip)? (?:install|pull|activate|venv|json\.tool)\b")
 _ONLY_PATHS = re.compile(r"(?:activate|setvars|conda)(?:\.\w+)?")
@@ -91,11 +92,12 @@ class Script:
 
     def _expand(self, parts: list[Part], scope: Scope, splits: bool = True) -> list[Word]:
         words = scope.expand(parts, self._budget, splits)
-        self.spend(sum(map(len, words)) + 16 * (len(words) - 1))
+        self.spend(sum(map(len, words)) + 256 * (len(words) - 1))
         return words
 
-    def assign(self, scope: Scope, name: str, value: Word) -> None:
+    def assign(self, scope: Scope, name: str, value: Word, exports: bool = True) -> None:
         scope.variables[name] = value
+        scope.exported.update([name] * exports)
         scope.arrays.pop(name, None)
         is_lower = not name.isupper() and leftovers.is_suspect(name, or_misspelled=False)
         if is_lower or llama.setting_of(name):
@@ -131,8 +133,8 @@ class Script:
             earlier = self._expand([Part(f"${{{name}[@]}}", True, True)], scope) * one.appends
             scope.arrays[name] = earlier + [w for p in one.items for w in self._expand(p, scope)]
         else:
-            earlier_part = [Part(f"${name}", expands=True)] * one.appends
-            self.assign(scope, name, *self._expand(earlier_part + one.value, scope, splits=False))
+            parts = [Part(f"${name}", expands=True)] * one.appends + one.value
+            self.assign(scope, name, self._expand(parts, scope, splits=False)[0], one.exports)
 
     def _command(self, command: Command, scope: Scope) -> None:
         words = [word for parts in command.words for word in self._expand(parts, scope)]
@@ -153,12 +155,22 @@ class Script:
             self.run(" ".join(rest), scope)
         elif head in _HARMLESS or _SET_UP.match(" ".join(words[:5])):
             self.pass_over(command.text)
+            self._forget_named(words, scope)
         else:
             stdin = command.stdin and self._expand(command.stdin, scope, splits=False)[0]
-            if not self._words(words, scope.copy(), stdin or None):
+            if not self._words(words, scope.for_a_program(), stdin or None):
                 self._other(words, scope, command.text)
+                self._forget_named(words, scope)
             elif stdin and "curl" not in map(base_name, words):
                 self.pass_over(stdin)
+
+    def _forget_named(self, words: list[Word], scope: Scope) -> None:
+        """A command that names a variable may set it, as `printf -v` or a `case` branch does."""
+        for word in words:
+            name = re.split(r"[=+\[:]", word[:200].removeprefix("${"))[0]
+            is_known = name in scope.variables or name in scope.arrays
+            if is_known or llama.setting_of(name):
+                self.assign(scope, name, Word.holding(f"${name}", f"${name}"))
 
     def _words(self, words: list[Word], scope: Scope, stdin: Word | None = None) -> bool:
         """Whether they start a program that we know."""
@@ -167,9 +179,10 @@ class Script:
             self._launcher(container.launcher, scope)
             self._docker(container, scope)
             return True
-        before = program.launcher if program else words
+        # A job can be named after the program, and then the command itself comes next.
+        before = words[: len(program.launcher) + 2] if program else words
         for place, word in enumerate(before):  # As after bash -c, ssh or tmux.
-            if place and re.search(r"\s", word) and _starts_an_engine(word):
+            if place and re.match(r"(?!-)\S*\s", word) and _starts_an_engine(word):
                 self._launcher(before[:place], scope)
                 self.run(word, scope)
                 for extra in words[place + 1 :]:
@@ -193,6 +206,7 @@ class Script:
             elif name in ("sudo", "ssh", "su") or (before == "env" and word in ("-i", "-")):
                 kept = filter(llama.setting_of, scope.variables)  # These may drop the environment.
                 scope.doubts += [f"{variable}, before {word}" for variable in kept]
+                scope.variables = {k: v for k, v in scope.variables.items() if llama.setting_of(k)}
             elif re.match(r"--?env.?file|dotenv", word) or (
                 word.unknown == word and (not FLAG.match(before) or "env" in before)
             ):
@@ -232,7 +246,7 @@ class Script:
 
     def _other(self, words: list[Word], scope: Scope, text: str) -> None:
         """A command that we do not know. It may be prose, or some program's output."""
-        if self._unknown_program(words, scope.copy()):
+        if self._unknown_program(words, scope.for_a_program()):
             return
         is_command = programs.is_script(words[0]) or re.match(r"\.{0,2}/|docker", words[0])
         if is_command or words[0].unknown or any(map(FLAG.match, words[1:])):

@@ -18,9 +18,12 @@ class Scope:
     doubts: list[str] = field(default_factory=list)
     """What may have put more into the environment."""
     used: set[str] = field(default_factory=set)
+    exported: set[str] = field(default_factory=set)
 
-    def copy(self) -> "Scope":
-        return Scope(dict(self.variables), dict(self.arrays), list(self.doubts), self.used)
+    def for_a_program(self) -> "Scope":
+        """What a program that is started here sees. People often leave `export` out of a paste."""
+        seen = {k: v for k, v in self.variables.items() if k in self.exported or "LLAMA_ARG_" in k}
+        return Scope(seen, {}, list(self.doubts), self.used, set(seen))
 
     def forget(self, cause: str) -> None:
         """Something that is not in the text may have set any variable."""
