@@ -32,8 +32,8 @@ class PreparedBatch:
             that the row gives -1. At 0, such chains are refused.
         room_for: Chains to reserve memory for, at least as large as any that rows will be given. By
             default a chain can have 32 stages, 8 of them feedback stages, and name 256 token ids.
-            It cannot have `TailFree`, `AdaptiveP` or `Guidance`, which need scratch memory the size
-            of a row.
+            It cannot have `TailFree`, `Smoothing`, `AdaptiveP` or `Guidance`, which need scratch
+            memory the size of a row.
         device: The device that holds the batch. By default, the current CUDA device.
     """
 

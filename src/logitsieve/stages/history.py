@@ -138,7 +138,8 @@ class RepetitionPenalty(Penalty):
         if self.decay:
             return self._penalty(Rule.FADING_REPETITION, self.r, b=float(self.decay), k=self.window)
         if self._older_r != self.r:
-            return self._penalty(Rule.SLOPED_REPETITION, self.r, b=self._older_r)
+            newer = -1 if self.window is None else self.window - self.window // 2
+            return self._penalty(Rule.SLOPED_REPETITION, self.r, b=self._older_r, k=newer)
         return self._penalty(Rule.REPETITION, self.r)
 
 

@@ -45,7 +45,7 @@ class Rule(IntEnum):
     GUIDANCE = auto()
     ADAPTIVE_P = auto()
     SMOOTHING = auto()
-    SLOPED_REPETITION = auto()  # The penalty is `a` in the window's newer half, and `b` before it.
+    SLOPED_REPETITION = auto()  # The penalty is `a` under the age `k` (-1: half way), and then `b`.
     FADING_REPETITION = auto()  # It is `a` up to the age `k`, and then goes to 1 over `b` tokens.
 
 

@@ -9,7 +9,7 @@ from logitsieve.stages.feedback import PEAK, SHARPNESS, STEEPEST_DROP, WIDTH, ZI
 from logitsieve.stages.op import Kind, Rule
 from logitsieve.stages.rank import FLAT_CURVE
 from logitsieve.stages.rowmath import EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
-from logitsieve.stages.scale import COLDEST, LARGEST_TOP
+from logitsieve.stages.scale import COLDEST, LARGEST_TOP, LEAD, LEAST_LEAD
 from logitsieve.stream import (
     BLOCK,
     BLOCK_NOISE,
@@ -23,7 +23,7 @@ from logitsieve.stream import (
 
 __all__ = [
     "BLOCK", "BLOCK_NOISE", "COIN", "COLDEST", "EDGE", "FAULTS", "FLAT_CURVE", "KEY_STEPS",
-    "LARGEST", "LARGEST_TOP", "MOST_EXCESS", "MULTIPLIERS", "PEAK", "ROUNDS", "SHARPNESS", "SHRINK",
-    "SQUEEZE", "STEEPEST_DROP", "TOKEN_NOISE", "TOSS", "WIDTH", "WORD", "ZIPF_SAMPLE", "Fault",
-    "Kind", "Rule",
+    "LARGEST", "LARGEST_TOP", "LEAD", "LEAST_LEAD", "MOST_EXCESS", "MULTIPLIERS", "PEAK", "ROUNDS",
+    "SHARPNESS", "SHRINK", "SQUEEZE", "STEEPEST_DROP", "TOKEN_NOISE", "TOSS", "WIDTH", "WORD",
+    "ZIPF_SAMPLE", "Fault", "Kind", "Rule",
 ]  # fmt: skip

@@ -129,9 +129,16 @@ class Row(Struct):
     low: float
     high: float
     divisor: float
-    """The product of `divisors`."""
+    """The product of `divisors`, or in a bent row of those after the bend."""
     divisions: int
     divisors: Doubles
+    bend: int
+    """Which of the divisions is a Smoothing instead, or -1."""
+    bend_scale: float
+    """One over the product of the divisors before it."""
+    bend_top: float
+    bend_factor: float
+    bend_curve: float
 
     size: int
     capacity: int

@@ -20,7 +20,10 @@ RULES = frozenset(rule for rule in Rule if hasattr(layout, rule.name) or hasattr
 """Those that the kernels have. A chain with any other goes to the host."""
 UNBOUNDED = 2**29
 """More than any count or history, and small enough to add up in 32 bits."""
-_NO_SUMS = {Rule.TOP_K, Rule.TOP_H, Rule.MIROSTAT_1, Rule.MIN_P, Rule.TEMPERATURE, Rule.ALLOW}
+_NO_SUMS = {
+    Rule.TOP_K, Rule.TOP_H, Rule.MIROSTAT_1, Rule.MIN_P, Rule.TEMPERATURE, Rule.ALLOW,
+    Rule.SMOOTHING,
+}  # fmt: skip
 _TAME_DIGITS, _QUICK_DIGITS = 100, 6
 
 
@@ -179,8 +182,10 @@ def _is_wild(ops: list[Op]) -> bool:
     """Whether values could leave float64's range if temperatures were only applied at the end."""
     digits, largest = 0.0, 0.0
     for op in ops:
-        if op.rule in (Rule.TEMPERATURE, Rule.REPETITION):
+        if op.rule in (Rule.TEMPERATURE, Rule.REPETITION, Rule.FADING_REPETITION):
             digits += _digits(op.a)
+        elif op.rule == Rule.SLOPED_REPETITION:
+            digits += max(_digits(op.a), _digits(op.b))
         elif op.rule == Rule.DYNAMIC:
             digits += max(_digits(max(op.a, min(op.b, COLDEST))), _digits(op.b))
         elif op.kind == Kind.EDIT:

@@ -30,6 +30,9 @@ from logitsieve.backends.cpu.jit.vectors import (
 )
 from logitsieve.backends.cpu.kernels.curves import CURVES, Token
 
+Gap = Callable[[Vector], Vector]
+"""Gives each cell's distance from some level."""
+
 
 @on_block(float64, int64)
 def peak_and_nan(block: Block) -> Any:
@@ -74,39 +77,48 @@ def members(block: Block, low: Vector, high: Vector) -> Any:
     return words
 
 
-@on_block(float64)
-def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
-    """The sum of the weights `2 ** ((x - top) * rate)`. The window must keep them over 2**-120."""
-
+def sum_mass(block: Block, low: Vector, high: Vector, gap_of: Gap, rate: Vector) -> Any:
     def step(x: Vector, total: Vector) -> tuple[Vector, ...]:
-        return (total + (x - top).exp2(rate).where(x.within(low, high), 0.0),)
+        return (total + gap_of(x).exp2(rate).where(x.within(low, high), 0.0),)
 
     return block.fold(step, block.filled(0.0))[0].reduce("fadd")
 
 
-@on_block(float64, float64, float64)
-def moments(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
-    """The sums of w, w * (x - top) and w * w, for the weights w of `mass`."""
-
+def sum_moments(block: Block, low: Vector, high: Vector, gap_of: Gap, rate: Vector) -> Any:
     def step(x: Vector, total: Vector, by_gap: Vector, squares: Vector) -> tuple[Vector, ...]:
         inside = x.within(low, high)
-        gap = (x - top).where(inside, 0.0)
+        gap = gap_of(x).where(inside, 0.0)
         w = gap.exp2(rate).where(inside, 0.0)
         return total + w, w.times_plus(gap, by_gap), w.times_plus(w, squares)
 
     return [sums.reduce("fadd") for sums in block.fold(step, *[block.filled(0.0)] * 3)]
 
 
+@on_block(float64)
+def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
+    """The sum of the weights `2 ** ((x - top) * rate)`. The window must keep them over 2**-120."""
+    return sum_mass(block, low, high, lambda x: x - top, rate)
+
+
+@on_block(float64, float64, float64)
+def moments(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
+    """The sums of w, w * (x - top) and w * w, for the weights w of `mass`."""
+    return sum_moments(block, low, high, lambda x: x - top, rate)
+
+
+def sum_spread(block: Block, low: Vector, high: Vector, gap_of: Gap) -> Any:
+    def step(x: Vector, total: Vector, squares: Vector) -> tuple[Vector, ...]:
+        wide = x.to(DOUBLE)
+        d = gap_of(wide).where(wide.within(low, high), 0.0)
+        return total + d, d.times_plus(d, squares)
+
+    return [sums.reduce("fadd") for sums in block.fold(step, *[low.like(0.0)] * 2)]
+
+
 @on_block(float64, float64)
 def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector) -> Any:
     """The sums of d and d * d in float64, where d is `x * unit - origin`."""
-
-    def step(x: Vector, total: Vector, squares: Vector) -> tuple[Vector, ...]:
-        wide = x.to(DOUBLE)
-        d = (wide * unit - origin).where(wide.within(low, high), 0.0)
-        return total + d, d.times_plus(d, squares)
-
-    return [sums.reduce("fadd") for sums in block.fold(step, *[unit.like(0.0)] * 2)]
+    return sum_spread(block, low, high, lambda x: x * unit - origin)
 
 
 def _after_last(conditions: Iterable[Vector]) -> Any:
@@ -181,7 +193,7 @@ def widen_float16(halves: Block, out: Block) -> None:
     out.store(map(widen, halves))
 
 
-def _rewrite(
+def write(
     block: Block, out: Block, low: Vector, high: Vector, formula: Callable[[Vector, Any], Vector]
 ) -> Any:
     """Write `formula(x, index)`, kept finite, for the window's values and -inf for the others.
@@ -205,9 +217,7 @@ def write_shifted(
     block: Block, out: Block, low: Vector, high: Vector, top: Vector, scale: Vector, shift: Vector
 ) -> Any:
     """Write `(x - top) * scale + shift`, worked out in float64."""
-    return _rewrite(
-        block, out, low, high, lambda x, _: (x.to(DOUBLE) - top).times_plus(scale, shift)
-    )
+    return write(block, out, low, high, lambda x, _: (x.to(DOUBLE) - top).times_plus(scale, shift))
 
 
 @on_block(float64, float64)
@@ -234,7 +244,7 @@ def write_guided(
         guided = (x.to(DOUBLE) - top).times_plus(slope, pull).to(x.element)
         return guided.where(other > -math.inf, (x - top).times_plus(scale, shift))
 
-    return _rewrite(block, out, low, high, guide)
+    return write(block, out, low, high, guide)
 
 
 def _curve(token: Token, rule: Vector, *numbers: Vector) -> Vector:
@@ -266,7 +276,7 @@ def write_curve(
         probability = (below * math.log2(math.e)).max(-60.0).exp2(1.0) * cell_probability
         return _curve(Token(below + cell_gap, x.like(top), probability), rule, a, b, state)
 
-    return _rewrite(block, out, low, high, curve)
+    return write(block, out, low, high, curve)
 
 
 @on_block()
@@ -307,4 +317,4 @@ def write_line(
     def line(x: Vector, _: Any) -> Vector:
         return ((x - top) * rate).max(-60.0).exp2(1.0).times_plus(slope, start)
 
-    return _rewrite(block, out, low, high, line)
+    return write(block, out, low, high, line)

@@ -15,6 +15,7 @@ from logitsieve.backends.cpu.constants import (
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.bracket import BY_RANK, Goal
+from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.measure import (
     count_between,
     count_from,
@@ -29,7 +30,6 @@ from logitsieve.backends.cpu.kernels.row import (
     block_of,
     divide,
     drop_removed,
-    gap,
     keep_between,
     narrow_window,
     pop_member,
@@ -250,10 +250,15 @@ def cut_top(row: Row, op: Instruction) -> bool:
         level = top + math.log(5e-324) if op.a == 0 else level
         level = level if level - top > offset else above(level)
     group, lowest, _ = count_between(row, level, INF, 0, row.blocks)
+    if op.keep_ties:  # The tokens to remove are then those above the lowest.
+        lowest = above(lowest)
+        group = count_from(row, lowest) + 1
     if group < 2 or (op.min_keep > 1 and count_from(row, -INF) - (group - 1) < op.min_keep):
         return True
-    last = highest_id_at(row, lowest)
-    take(row, last)
+    last = -1
+    if not op.keep_ties:
+        last = highest_id_at(row, lowest)
+        take(row, last)
     for index in range(op.sequences):
         take(row, op.ids[index])
     low, high = window(row, -INF, -above(-lowest))

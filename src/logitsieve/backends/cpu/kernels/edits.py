@@ -1,6 +1,6 @@
 """The ops that change some listed tokens.
 
-Each first fills a table from token id to an amount (a count, a repeat's length or a bias), moving
+Each first fills a table from token id to an amount (a count, a length, a penalty or a bias), moving
 those tokens to the list, and then goes through the list once.
 """
 
@@ -9,7 +9,8 @@ import math
 from logitsieve.backends.cpu.constants import LARGEST, WORD, Rule
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import address_of, int64s_at
-from logitsieve.backends.cpu.kernels.row import INF, affine, drop_removed, take
+from logitsieve.backends.cpu.kernels.formulas import affine
+from logitsieve.backends.cpu.kernels.row import INF, drop_removed, take
 from logitsieve.backends.cpu.kernels.sequences import (
     history_matches,
     is_listed_alone,
@@ -24,8 +25,14 @@ from logitsieve.backends.cpu.layout import Instruction, Job, Row
 REPETITION, FREQUENCY = int(Rule.REPETITION), int(Rule.FREQUENCY)
 PRESENCE, BIAS = int(Rule.PRESENCE), int(Rule.BIAS)
 DRY, NO_REPEAT = int(Rule.DRY), int(Rule.NO_REPEAT)
+SLOPED, FADING = int(Rule.SLOPED_REPETITION), int(Rule.FADING_REPETITION)
 
 FREE = -1
+
+
+@kernel
+def is_repetition(op: Instruction) -> bool:
+    return op.rule in (REPETITION, SLOPED, FADING)
 
 
 @kernel
@@ -106,6 +113,19 @@ def collect_repeats(row: Row, op: Instruction, job: Job, seen: int, reach: int) 
 
 
 @kernel
+def collect_penalties(row: Row, op: Instruction, job: Job) -> None:
+    """`RepetitionPenalty._penalties`. The oldest token goes first, so the newest place counts."""
+    seen = seen_length(op, job)
+    newer = op.k if op.k >= 0 else seen - seen // 2
+    clear_table(row, seen)
+    for age in range(seen - 1, -1, -1):
+        penalty = op.a
+        if age >= newer:
+            penalty = op.b if op.rule == SLOPED else op.a + (1 - op.a) * ((age - op.k) / op.b)
+        row.amounts[enter(row, token_back(job, age))] = penalty
+
+
+@kernel
 def collect_history(row: Row, op: Instruction, job: Job) -> None:
     seen = seen_length(op, job)
     finds_repeats = op.shortest >= 0
@@ -130,8 +150,9 @@ def collect_history(row: Row, op: Instruction, job: Job) -> None:
 def edited(op: Instruction, value: float, amount: float) -> float:
     """A listed token's new logit. NaN for an unknown rule."""
     times, over, plus, repeats = 1.0, 1.0, -op.a, 1.0
-    if op.rule == REPETITION:
-        times, over, plus = (1.0, op.a, 0.0) if value > 0 else (op.a, 1.0, 0.0)
+    if is_repetition(op):
+        r = op.a if op.rule == REPETITION else amount
+        times, over, plus = (1.0, r, 0.0) if value > 0 else (r, 1.0, 0.0)
     elif op.rule == FREQUENCY:
         repeats = amount
     elif op.rule == DRY:
@@ -149,6 +170,8 @@ def edited(op: Instruction, value: float, amount: float) -> float:
 def edit(row: Row, op: Instruction, job: Job) -> bool:
     if op.rule == BIAS:
         collect_biases(row, op, job)
+    elif op.rule in (SLOPED, FADING):
+        collect_penalties(row, op, job)
     else:
         collect_history(row, op, job)
     exempts = op.rule != BIAS and op.sequences > 0

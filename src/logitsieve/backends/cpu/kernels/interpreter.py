@@ -7,10 +7,11 @@ import numpy as np
 from logitsieve.backends.cpu.constants import BLOCK, FAULTS, TOSS, Fault, Kind
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import address_of, advance, cells_at, doubles_at
-from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels import bent_blocks, blocks
 from logitsieve.backends.cpu.kernels.bracket import BY_RANK
 from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.kernels.edits import edit
+from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.measure import total_mass
 from logitsieve.backends.cpu.kernels.noise import coin
 from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix
@@ -19,7 +20,8 @@ from logitsieve.backends.cpu.kernels.rewrites import curve, rewrite
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
-    gap,
+    cubic_at,
+    is_bent,
     logit_of,
     logit_of_token,
     spill,
@@ -27,6 +29,7 @@ from logitsieve.backends.cpu.kernels.row import (
     top_logit,
 )
 from logitsieve.backends.cpu.kernels.sequences import instruction
+from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING, smooth
 from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block, summarise
 from logitsieve.backends.cpu.layout import (
     DRAW,
@@ -68,6 +71,8 @@ def execute(row: Row, call: Call, job: Job, stop: int) -> int:
             known = edit(row, op, job)
         elif op.kind == REWRITE:
             fault = rewrite(row, op, job)
+        elif op.rule == SMOOTHING:
+            smooth(row, op)
         elif op.kind == CURVE:
             fault = curve(row, op, job, state)
         elif op.kind == CEILING:
@@ -100,14 +105,20 @@ def logprob_of(value: float, top: float, log_total: float) -> float:
 @kernel
 def write_logprobs(row: Row, address: int, top: float, log_total: float) -> None:
     """Write the survivors into a row that is filled with -inf."""
-    out, cell = cells_at(address, row.peaks), top_cell(row)
+    out, cell, rate = cells_at(address, row.peaks), top_cell(row), 1 / row.divisor
     shift = logprob_of(logit_of(row, cell) if cell > -INF else cell, top, log_total)
     for block in range(row.blocks):
         if row.peaks[block] >= row.low:
             count = min(BLOCK, row.vocabulary - block * BLOCK)
             into = advance(out, block * BLOCK) if count == BLOCK else row.spare
             cells = block_of(row, block)
-            blocks.write_shifted(cells, into, row.low, row.high, cell, 1 / row.divisor, shift)
+            if is_bent(row):
+                unit, a, b, c = cubic_at(row, cell)
+                bent_blocks.write_shifted(
+                    cells, into, row.low, row.high, cell, rate, shift, unit, a, b, c
+                )
+            else:
+                blocks.write_shifted(cells, into, row.low, row.high, cell, rate, shift)
             for place in range(count % BLOCK):
                 out[block * BLOCK + place] = into[place]
     for index in range(row.size):

@@ -4,11 +4,13 @@ import math
 
 from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels import bent_blocks, blocks
+from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
-    gap,
+    cubic_at,
+    is_bent,
     logit_of,
     round_up,
     spill,
@@ -16,15 +18,21 @@ from logitsieve.backends.cpu.kernels.row import (
     window,
 )
 from logitsieve.backends.cpu.layout import Row
+from logitsieve.backends.cpu.structs import Cells
 
 LOG2_E = 1 / math.log(2)
 
 
 @kernel
+def weighty_depth(row: Row) -> float:
+    """The gap below which a whole vocabulary's weight is lost in rounding."""
+    return (60.0 if row.single else 100.0) / LOG2_E
+
+
+@kernel
 def least_weighty(row: Row, cell: float, divisor: float) -> float:
-    """The cell below which a whole vocabulary's weight is lost in rounding, if `cell` weighs 1."""
-    halvings = 60.0 if row.single else 100.0
-    return round_up(row, max(cell - halvings / LOG2_E * divisor, -LARGEST))
+    """The cell at that depth under `cell`."""
+    return round_up(row, max(cell - weighty_depth(row) * divisor, -LARGEST))
 
 
 @kernel
@@ -33,7 +41,31 @@ def in_place_weights(row: Row, top: float) -> tuple[float, float, float, float]:
     cell = top_cell(row)
     weight = math.exp(logit_of(row, cell) - top) if cell > -INF else 0.0
     low = max(row.low, least_weighty(row, cell, row.divisor)) if weight > 0 else INF
+    if weight > 0 and is_bent(row):
+        low = window(row, logit_of(row, cell) - weighty_depth(row), INF)[0]
     return low, cell, LOG2_E / row.divisor, weight
+
+
+@kernel
+def mass_of(row: Row, cells: Cells, low: float, high: float, cell: float, rate: float) -> float:
+    """The weight of a block of the row's cells, if `cell` weighs 1."""
+    if is_bent(row):
+        scale, a, b, c = cubic_at(row, cell)
+        return float(bent_blocks.mass(cells, low, high, cell, rate, scale, a, b, c))
+    return float(blocks.mass(cells, low, high, cell, rate))
+
+
+@kernel
+def moments_of(
+    row: Row, cells: Cells, low: float, cell: float, rate: float
+) -> tuple[float, float, float]:
+    sums: tuple[float, float, float]
+    if is_bent(row):
+        scale, a, b, c = cubic_at(row, cell)
+        sums = bent_blocks.moments(cells, low, row.high, cell, rate, scale, a, b, c)
+    else:
+        sums = blocks.moments(cells, low, row.high, cell, rate)
+    return sums
 
 
 @kernel
@@ -53,7 +85,7 @@ def sum_blocks(
     total, peaks = 0.0, row.peaks
     for block in range(start, stop if low <= high else start):
         if peaks[block] >= low:
-            total += blocks.mass(block_of(row, block), low, high, cell, rate)
+            total += mass_of(row, block_of(row, block), low, high, cell, rate)
     return total
 
 
@@ -110,7 +142,7 @@ def moments(row: Row, top: float) -> tuple[float, float, float]:
     if weight > 0:
         for block in range(row.blocks):
             if row.peaks[block] >= low:
-                sums = blocks.moments(block_of(row, block), low, row.high, cell, rate)
+                sums = moments_of(row, block_of(row, block), low, cell, rate)
                 total, by_gap, squares = total + sums[0], by_gap + sums[1], squares + sums[2]
         by_gap = weight * (by_gap / row.divisor + total * (logit_of(row, cell) - top))
         total, squares = weight * total, weight * weight * squares
@@ -122,6 +154,23 @@ def moments(row: Row, top: float) -> tuple[float, float, float]:
 
 
 @kernel
+def spread_in_place(row: Row, top: float, spread: float, unit: float) -> tuple[float, float]:
+    """The sums of d and d * d over the cells, where d is `(logit - top) / spread`."""
+    total, squares, low, high, cell = 0.0, 0.0, row.low, row.high, top_cell(row)
+    origin = (top - logit_of(row, cell) if is_bent(row) and cell > -INF else top) / spread
+    for block in range(row.blocks):
+        if row.peaks[block] >= low:
+            cells = block_of(row, block)
+            if is_bent(row):
+                scale, a, b, c = cubic_at(row, cell)
+                sums = bent_blocks.spread(cells, low, high, cell, unit, origin, scale, a, b, c)
+            else:
+                sums = blocks.spread(cells, low, high, unit, origin)
+            total, squares = total + sums[0], squares + sums[1]
+    return total, squares
+
+
+@kernel
 def deviation(row: Row) -> float:
     """The standard deviation of the surviving logits."""
     count, lowest, top = count_between(row, -INF, INF, 0, row.blocks)
@@ -130,13 +179,10 @@ def deviation(row: Row) -> float:
     if spread == 0:
         return 0.0
     unit = 1 / spread / row.divisor
-    if not 1e-200 < unit < 1e200 or abs(top) > 1e6 * spread:  # The blocks' short cut would round.
+    least = 1e-100 if is_bent(row) else 1e-200  # Far enough down, `cubic_at` gives only a bound.
+    if not least < unit < 1e200 or abs(top) > 1e6 * spread:  # The blocks' short cut would round.
         spill(row)
-    total = squares = 0.0
-    for block in range(row.blocks):
-        if row.peaks[block] >= row.low:
-            sums = blocks.spread(block_of(row, block), row.low, row.high, unit, top / spread)
-            total, squares = total + sums[0], squares + sums[1]
+    total, squares = spread_in_place(row, top, spread, unit)
     for index in range(row.size):
         distance = gap(row.values[index], top) / spread
         total, squares = total + distance, squares + distance * distance

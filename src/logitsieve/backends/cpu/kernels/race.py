@@ -12,6 +12,7 @@ from logitsieve.backends.cpu.kernels.measure import (
     count_between,
     in_place_weights,
     mass_between,
+    mass_of,
     weigh_list,
 )
 from logitsieve.backends.cpu.kernels.noise import block_noise, find_reaches, own_uniform
@@ -20,6 +21,7 @@ from logitsieve.backends.cpu.kernels.row import (
     above,
     best_token,
     block_of,
+    is_bent,
     logit_of,
     pop_member,
     round_up,
@@ -30,6 +32,8 @@ from logitsieve.backends.cpu.layout import Instruction, Job, Row
 
 FEW = 64
 """For a list this short, bounding every block's noise costs more than it saves."""
+MOST_REACH = 28.0
+"""No noise adds more to a score: the least is 2**-33 / 128."""
 
 
 @kernel
@@ -67,16 +71,23 @@ def race(
         return winner, winning
 
     low, peaks = window(row, floor, INF)[0], row.peaks
-    per_cell = 1 / (row.divisor * temperature)
+    bent = is_bent(row)
+    per_cell = 0.0 if bent else 1 / (row.divisor * temperature)
+    if bent:  # No line bounds its logits closely, so each block's peak is worked out below.
+        low = max(low, window(row, top + (best - MOST_REACH) * temperature, INF)[0])
     start = (logit_of(row, cell) - top) / temperature
     for block in range(row.blocks):
         if (peaks[block] - cell) * per_cell + reaches[block] < best - start or peaks[block] < low:
             continue
+        if bent:
+            gap = (logit_of(row, np.float64(peaks[block])) - top) / temperature
+            if gap + reaches[block] < best:
+                continue
         cells = block_of(row, block)
         least, leader = block_noise(job, block)
         reach = -math.log(least)
         # Rounding this to the nearest cell cannot pass over a cell that is above it.
-        needed = max(low, cell + (best - start - reaches[block]) / per_cell)
+        needed = low if bent else max(low, cell + (best - start - reaches[block]) / per_cell)
         first, second = blocks.members(cells, needed, row.high)
         # The leader goes first: on a flat row, it rules out all the others.
         place, is_due = leader % BLOCK, low <= cells[leader % BLOCK] <= row.high
@@ -117,14 +128,16 @@ def is_in_nucleus(row: Row, op: Instruction, token: int, value: float, top: floa
     ahead += math.exp(value - top) * ties_before(row, token, value)
     low, cell, rate, weight = in_place_weights(row, top)
     level, read_from, read, stride = window(row, value, INF)[0], INF, 0.0, 2 * row.divisor
+    if is_bent(row):  # Its window starts at inf if no cell reaches the value.
+        level, stride = min(level, cell), 1 / row.bend_scale
     while True:
         level, unread = max(level, low), 0.0
         for block in range(row.blocks):
             if level <= row.peaks[block] < read_from:
-                read += blocks.mass(block_of(row, block), low, row.high, cell, rate)
+                read += mass_of(row, block_of(row, block), low, row.high, cell, rate)
         under = -round_up(row, above(-level))
         for start in range(0, row.blocks if level > low else 0, BLOCK):
-            unread += blocks.mass(advance(row.peaks, start), low, under, cell, rate)
+            unread += mass_of(row, advance(row.peaks, start), low, under, cell, rate)
         most = ahead / (listed + weight * (read + unread))
         least = ahead / (listed + weight * (read + BLOCK * unread))
         if most < op.a or (op.strict and most == op.a):

@@ -8,7 +8,8 @@ from logitsieve.backends.cpu.constants import BLOCK, Fault, Kind, Rule
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
-from logitsieve.backends.cpu.kernels.edits import REPETITION
+from logitsieve.backends.cpu.kernels.edits import is_repetition
+from logitsieve.backends.cpu.kernels.formulas import affine, gap
 from logitsieve.backends.cpu.kernels.measure import (
     LOG2_E,
     in_place_weights,
@@ -18,11 +19,10 @@ from logitsieve.backends.cpu.kernels.measure import (
 )
 from logitsieve.backends.cpu.kernels.row import (
     INF,
-    affine,
     block_of,
     copy_to_list,
     empty_block,
-    gap,
+    is_bent,
     logit_of,
     open_window,
     pop_member,
@@ -32,6 +32,7 @@ from logitsieve.backends.cpu.kernels.row import (
     top_logit,
 )
 from logitsieve.backends.cpu.kernels.sequences import instruction
+from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING
 from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block
 from logitsieve.backends.cpu.layout import Instruction, Job, Row
 from logitsieve.backends.cpu.structs import Cells
@@ -50,8 +51,8 @@ SCALE = int(Kind.SCALE)
 @kernel
 def spill_if_better(row: Row, rounding_shows: bool) -> None:
     """Rewrite in the list's float64 if few survive, or if a later op would show the rounding."""
-    count = 0
-    for block in range(0 if rounding_shows else row.blocks):
+    count, must = 0, rounding_shows or is_bent(row)  # A rewrite cannot read cells through a bend.
+    for block in range(0 if must else row.blocks):
         if count <= row.short and row.peaks[block] >= row.low:
             count += blocks.extent(block_of(row, block), row.low, row.high)[0]
     if count <= row.short:
@@ -105,7 +106,9 @@ def look_ahead(job: Job, op: Instruction) -> tuple[float, bool]:
     for index in range(op.index + 1, job.program.length):
         later = instruction(job, index)
         product *= later.a if later.kind == SCALE else 1.0
-        least, minds_sign = min(least, product), minds_sign or later.rule == REPETITION
+        if later.rule == SMOOTHING:  # Its steep tail magnifies rounding as a cold temperature does.
+            product = 0.0
+        least, minds_sign = min(least, product), minds_sign or is_repetition(later)
     return least, minds_sign
 
 

@@ -5,7 +5,8 @@ edited or lies near a cut's boundary, so every close decision is made as the ref
 
 Every other survivor stays **in place**: it is one of the *cells* of the caller's row that lie in
 the *window* `[low, high]`. A cell's logit is the cell divided by the temperatures so far. So a
-temperature or a threshold changes one number and reads nothing.
+temperature or a threshold changes one number and reads nothing. One Smoothing can stand among those
+temperatures, and the row is then *bent*: logits still rise with the cells, but not in a line.
 
 Each block of 128 cells has a *peak*, its largest
 cell up to `high`, by which most blocks are never opened. A block is copied to scratch memory
@@ -16,7 +17,7 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.constants import BLOCK, EDGE, LARGEST, MOST_EXCESS, SHRINK, SQUEEZE
+from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import (
     address_of,
@@ -26,33 +27,18 @@ from logitsieve.backends.cpu.jit.memory import (
     lowest_set_bit,
 )
 from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels.formulas import affine, smoothed
 from logitsieve.backends.cpu.layout import Row
 from logitsieve.backends.cpu.structs import Cells
 
 INF = math.inf
 MODERATE = 1e32
 """Within this factor of 1, a divisor is safe in float32 arithmetic."""
+MODERATE_IF_BENT = 1e3
+"""The same after a bend, whose rounding a colder temperature would magnify."""
+STRAIGHT = -1
 
 row_at = caster_like(Row)
-
-
-@kernel
-def affine(x: float, times: float, over: float, plus: float, repeats: float) -> float:
-    """`rowmath.affine`, for one finite logit."""
-    result, edge = x * times / over + plus * repeats, max(abs(x), EDGE)
-    if abs(result) <= edge:
-        return result
-    small = x * SHRINK * (times * SHRINK / over) + plus * SHRINK * (repeats * SHRINK)
-    excess = math.log(abs(small) / (edge * SHRINK * SHRINK))
-    if excess > 0:
-        return math.copysign(edge + (LARGEST - edge) * SQUEEZE * min(excess, MOST_EXCESS), small)
-    return small / SHRINK / SHRINK
-
-
-@kernel
-def gap(value: float, top: float) -> float:
-    """`rowmath.gaps`, for one finite logit."""
-    return max(value - top, -LARGEST)
 
 
 @kernel
@@ -66,8 +52,28 @@ def above(value: float) -> float:
 def logit_of(row: Row, cell: float) -> float:
     """Divides step by step as the reference does, so that cells and the list agree on ties."""
     for index in range(row.divisions):
-        cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
+        if index == row.bend:
+            cell = smoothed(cell, row.bend_top, row.bend_factor, row.bend_curve)
+        else:
+            cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
     return cell
+
+
+@kernel
+def is_bent(row: Row) -> bool:
+    return row.bend != STRAIGHT
+
+
+@kernel
+def cubic_at(row: Row, cell: float) -> tuple[float, float, float, float]:
+    """The bend as a series about a cell: the scale of `x - cell`, and the factors of its powers.
+
+    Its terms all have one sign, so float32 loses nothing by cancellation.
+    """
+    d = max(-1e60, min(cell * row.bend_scale - row.bend_top, 0.0))  # Lower, a term could overflow.
+    third = row.bend_factor * (row.bend_curve - 1) / 2
+    second = row.bend_factor * (row.bend_curve - 3) / 2
+    return row.bend_scale, d * (3 * third * d + 2 * second), 3 * third * d + second, third
 
 
 @kernel
@@ -108,10 +114,51 @@ def least_cell(row: Row, level: float) -> float:
 
 
 @kernel
+def place_of(row: Row, cell: float) -> int:
+    """A cell's place among all the numbers of its precision, counted from zero."""
+    size = abs(cell)
+    bits = (
+        np.int64(np.float32(size).view(np.int32)) if row.single else np.float64(size).view(np.int64)
+    )
+    return int(-bits if cell < 0 else bits)
+
+
+@kernel
+def cell_at(row: Row, place: int) -> float:
+    bits = abs(place)
+    size = (
+        np.float64(np.int32(bits).view(np.float32))
+        if row.single
+        else np.int64(bits).view(np.float64)
+    )
+    return -size if place < 0 else size
+
+
+@kernel
+def first_place(row: Row, level: float) -> int:
+    """The first place in a bent window whose logit is at least `level`, or the one after it."""
+    under, over = place_of(row, row.low), place_of(row, row.high)
+    if logit_of(row, row.high) < level:
+        return over + 1
+    if level == -INF or logit_of(row, row.low) >= level:
+        return under
+    while under + 1 < over:
+        middle = (under >> 1) + (over >> 1) + (under & over & 1)  # Their sum could overflow.
+        if logit_of(row, cell_at(row, middle)) >= level:
+            over = middle
+        else:
+            under = middle
+    return over
+
+
+@kernel
 def window(row: Row, least: float, most: float) -> tuple[float, float]:
     """The window that holds the tokens in place with logits in `[least, most]`."""
     if row.low > row.high:
         return INF, -INF
+    if is_bent(row):
+        first, last = first_place(row, least), first_place(row, above(most)) - 1
+        return (cell_at(row, first), cell_at(row, last)) if first <= last else (INF, -INF)
     return max(row.low, least_cell(row, least)), min(row.high, -least_cell(row, -most))
 
 
@@ -273,6 +320,7 @@ def spill(row: Row) -> None:
 def open_window(row: Row) -> None:
     """Declare that every finite cell is a survivor's logit as it stands."""
     row.low, row.high, row.divisor, row.divisions = row.lowest, -row.lowest, 1.0, 0
+    row.bend = STRAIGHT
 
 
 @kernel
@@ -301,7 +349,8 @@ def keep_between(row: Row, least: float, most: float) -> None:
 
 @kernel
 def divide(row: Row, temperature: float) -> None:
-    if not 1 / MODERATE <= row.divisor * temperature <= MODERATE:
+    most = MODERATE_IF_BENT if is_bent(row) else MODERATE
+    if not 1 / most <= row.divisor * temperature <= most:
         spill(row)
     if row.low <= row.high:
         row.divisors[row.divisions] = temperature

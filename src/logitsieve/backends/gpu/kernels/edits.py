@@ -13,6 +13,7 @@ from logitsieve.backends.gpu.kernels.layout import (
     CHUNK,
     CURVE,
     DRY,
+    FADING_REPETITION,
     FREQUENCY,
     GUIDANCE,
     NEGATIVE_INFINITE,
@@ -22,12 +23,13 @@ from logitsieve.backends.gpu.kernels.layout import (
     PRESENCE,
     REPETITION,
     SCALE,
+    SLOPED_REPETITION,
     UNKNOWN_RULE,
     Instruction,
 )
 from logitsieve.backends.gpu.kernels.measure import Measures, log_probability
 from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, affine, double, gaps, weights
-from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_repeats
+from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_newest, mark_repeats
 from logitsieve.backends.gpu.kernels.request import read_logits
 from logitsieve.backends.gpu.kernels.row import Row, read_list, replace_peaks, write_list
 from logitsieve.backends.gpu.kernels.tables import (
@@ -60,8 +62,11 @@ def edit(
     history, rule, acts = inputs.history, op.rule, tl.full((), 1, tl.int1)
     fault, negative_top, negative_total = 0, double(0.0), double(1.0)
     is_penalty = (rule == REPETITION) | (rule == FREQUENCY) | (rule == PRESENCE)
+    is_by_age = (rule == SLOPED_REPETITION) | (rule == FADING_REPETITION)
     if is_penalty:
         mark_counts(row, op, history)
+    elif is_by_age:
+        mark_newest(row, op, history)
     elif (rule == DRY) | (rule == NO_REPEAT):
         acts = history.length - first_seen(history, op) > op.shortest
         mark_repeats(row, op, history)
@@ -95,6 +100,11 @@ def edit(
             else:
                 plus -= op.a
                 repeats = tl.where(rule == FREQUENCY, counts, tl.minimum(counts, 1)).to(tl.float64)
+        elif is_by_age:
+            ends = tl.load(row.marks + slots, live & ~is_named, 0)
+            r = _penalty_at(op, history, history.length - ends)
+            times = tl.where((ends > 0) & (x <= 0), r, times)
+            over = tl.where((ends > 0) & (x > 0), r, over)
         elif (rule == DRY) | (rule == NO_REPEAT):
             excess = tl.load(row.marks + slots, live, -1) - op.shortest
             others, _ = phrase_length(op, entries, is_named)
@@ -112,7 +122,7 @@ def edit(
             times = tl.where(negative > -INF, op.a, times)
             x = log_probability(now, x) - plus
         else:
-            gap = gaps(x, now.top, now.scale)
+            gap = tl.where(live, gaps(x, now.top, now.scale), 0.0)
             p = weights(gap, row.source.logits) / now.total
             curved, is_known = curve(op, gap, now.top * now.scale, p, number)
             x = tl.where(live, tl.maximum(curved, double(-LARGEST)), -INF)
@@ -122,6 +132,17 @@ def edit(
         write_list(row, slots, tl.where(is_changed, edited, x))
         done += CHUNK
     return fault
+
+
+@triton.jit
+def _penalty_at(op: Instruction, history: TokenHistory, ages: tensor) -> tensor:
+    """`RepetitionPenalty._penalties`."""
+    seen = history.length - first_seen(history, op)
+    newer = tl.where(op.k >= 0, op.k, seen - seen // 2)
+    older = tl.zeros(ages.shape, tl.float64) + op.b
+    if op.rule == FADING_REPETITION:
+        older = op.a + (1 - op.a) * ((ages - op.k).to(tl.float64) / op.b)
+    return tl.where(ages < newer, op.a, older)
 
 
 @triton.jit

@@ -43,6 +43,21 @@ def mark_counts(row: Row, op: Instruction, history: TokenHistory) -> None:
 
 
 @triton.jit(noinline=True)
+def mark_newest(row: Row, op: Instruction, history: TokenHistory) -> None:
+    """One more than each token's newest position; 0 if unseen."""
+    tl.debug_barrier()
+    clear_marks(row, 0)
+    done = first_seen(history, op)
+    while done < history.length:
+        positions = done + tl.arange(0, CHUNK)
+        ids = tl.load(history.tokens + positions, positions < history.length, -2)
+        slots, found = find(row.list_ids, row.list_size, ids)
+        tl.atomic_max(row.marks + slots, positions + 1, found, sem="relaxed")
+        done += CHUNK
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
 def mark_repeats(row: Row, op: Instruction, history: TokenHistory) -> None:
     """The longest ending of the history that each token has followed before; -1 if unseen."""
     tl.debug_barrier()
