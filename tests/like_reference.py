@@ -53,6 +53,8 @@ def nudged(logits, chain, size):
 
     def nudge(stage, factor):
         numbers = {n: d for n, d in stage.domains().items() if isinstance(d, Number)}
+        # Exact values matter here: only a slope of 1 allows a decay, and a curve of 1 keeps order.
+        numbers = {n: d for n, d in numbers.items() if n not in ("slope", "curve")}
         moved = {n: min(max(getattr(stage, n) * factor, d.low), d.high) for n, d in numbers.items()}
         return dataclasses.replace(stage, **moved)
 

@@ -9,6 +9,7 @@ from like_reference import is_like_reference, observe
 from strategies import WITH_KERNELS, calls
 
 import logitsieve as ls
+from benchmarks.stored import stored_rows
 
 seeds = st.integers(0, 2**64 - 1)
 
@@ -33,6 +34,45 @@ def test_random_chains(part, data, seed):
 @given(calls(extreme=True), seeds)
 def test_extreme_parameters_and_logits(call, seed):
     check_against_reference(call, seed)
+
+
+@given(calls(sizes=[300, 2500]), st.sampled_from([0.01, 0.3, 1000]), st.data(), seeds)
+def test_random_stages_around_a_smoothing_that_leaves_the_row_in_place(call, factor, data, seed):
+    logits, chain, arguments = call
+    smoothing = ls.Smoothing(factor, data.draw(st.sampled_from([1, 1.5, 3, 10])))
+    place = data.draw(st.integers(0, 1))
+    check_against_reference((logits, chain[:place] | smoothing | chain[place:], arguments), seed)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "TopP(0.6) | Temperature(3)",
+        "TopNSigma(0.2)",
+        "Typical(0.9)",
+        "Temperature(1e-4)",
+        "Smoothing(0.1, 2)",
+        "NoRepeatNGram(1) | Eta(0.01)",
+    ],
+)
+@pytest.mark.parametrize("curve", [1, 2, 6])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_smoothing_on_a_real_row_whose_best_tokens_are_listed(after, curve, dtype):
+    logits = stored_rows(49_152)[12, :9000].astype(dtype)
+    given = {"generated": np.argsort(-logits)[:5]}
+    chain = ls.parse(
+        f"PresencePenalty(0.01) | Temperature(1.3) | Smoothing(0.2, {curve}) | {after}"
+    )
+    assert is_like_reference((logits, chain, given), 3, "cpu")
+
+
+@pytest.mark.parametrize("far", [-1e4, -1e9, -1e37, -1e100, -1e308])
+@pytest.mark.parametrize("after", ["TopP(0.7)", "TopNSigma(1)", "Eta(0.1)"])
+def test_smoothing_with_only_distant_tokens_left(far, after):
+    logits = np.concatenate([[1], np.resize([far, far, 1.5 * far], 300)])
+    logits = logits.astype(np.float32 if far > -1e38 else np.float64)
+    for chain in (f"Smoothing(0.3, 2) | {after}", f"Smoothing(0.3) | Ban([0]) | {after}"):
+        is_like_reference((logits, ls.parse(chain), {}), 3, "cpu")
 
 
 def test_a_near_tie_excuses_only_its_other_side(monkeypatch):

@@ -179,6 +179,7 @@ def test_it_keeps_its_own_prompt():
         "DRY(0.5, allowed_length=0, breakers=[3, (1, 2)])",
         "NoRepeatNGram(6) | PresencePenalty(1) | DRY(1, history='generated')",
         "NoRepeatNGram(1)",
+        "RepetitionPenalty(1.5, slope=0.2) | RepetitionPenalty(2, 3, decay=1500)",
     ],
 )
 @pytest.mark.parametrize("period", [1, 7, 1500])

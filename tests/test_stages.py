@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -78,6 +79,10 @@ def run(request, backend):
         (SHARES, "XTC(0.15, min_keep=4)", [0, 1, 2, 3, 4]),
         ([0] * 4, "XTC(0.25)", [3]),
         ([0] * 4, "XTC(0.25, strict=True)", [0, 1, 2, 3]),
+        ([0] * 4, "XTC(0.25, ties='keep')", [0, 1, 2, 3]),
+        ([2, 2, 1, 1, -3], "XTC(0.1, ties='keep', min_keep=3, exempt=[1])", [1, 2, 3, 4]),
+        ([2, 2, 1, 1, -3], "XTC(0.1, ties='keep', min_keep=4)", [0, 1, 2, 3, 4]),
+        ([1 - 2**-24, 1], "Smoothing(0.001, 3) | Greedy()", [1]),  # The gap becomes 2e-25.
         (SHARES, "Mirostat(1.2)", [0, 1, 2]),  # 2**-2.4 = 0.19
         ([0] * 8, "Mirostat(1)", [0]),
         # With s = 2 and V = 50, k = (2**6 / 0.98) ** 0.5 = 8.08.
@@ -103,6 +108,18 @@ def test_kept_tokens(run, logits, chain, kept):
         ("RepetitionPenalty(2, window=0)", [0], [1], [2, -2, 1, 0]),
         ("RepetitionPenalty(2, history='generated')", [0], [2], [2, -2, 0.5, 0]),
         ("RepetitionPenalty(2, exempt=[0])", [0, 2], [], [2, -2, 0.5, 0]),
+        ("RepetitionPenalty(3, slope=0.5)", [0, 1], [2], [1, -6, 1 / 3, 0]),
+        ("RepetitionPenalty(3, 4, slope=0.5)", [2, 0, 1], [3, 0], [2 / 3, -4, 1, 0]),
+        # The window is not full, but its newer half is still three tokens.
+        ("RepetitionPenalty(3, 5, slope=0.5, exempt=[2])", [1, 0], [2, 3], [2 / 3, -4, 1, 0]),
+        ("RepetitionPenalty(3, 1, decay=2)", [2, 1, 0], [0], [2 / 3, -4, 1, 0]),
+        ("RepetitionPenalty(3, 0, decay=4)", [2, 1], [3, 0], [2 / 3, -4, 2 / 3, 0]),
+        ("Smoothing(0.5)", [], [], [2, -6, 1.5, 0]),
+        ("Smoothing(0, 5)", [], [], [2, -2, 1, 0]),
+        ("Temperature(2) | Smoothing(1, 2)", [], [], [1, -5, 0.8125, 0]),
+        ("Smoothing(0.25, 5)", [], [], [2, -26, 1.75, -1]),
+        ("Temperature(4) | Smoothing(1, 9)", [], [], [0.5, -0.5, 0.625, 0.75]),
+        ("Ban([3]) | Smoothing(1, 0)", [], [], [2, 10, 1, -INF]),
         ("LogitBias({0: -3}) | RepetitionPenalty(2)", [0], [], [-2, -2, 1, 0]),
         ("Temperature(2) | FrequencyPenalty(0.5)", [2], [0, 0, 1], [0, -1.5, 0.5, 0]),
         ("FrequencyPenalty(1, history='all', window=2)", [2, 2], [0], [1, -2, 0, 0]),
@@ -137,6 +154,11 @@ def test_dynamic_temperature(run):
     expected = run(SHARES, ls.Temperature(temperature))
     found = run([*SHARES, -INF], ls.DynamicTemperature(0.5, 1.5, 2))
     assert found[:5] == pytest.approx(expected, abs=1e-4)
+
+
+def test_xtc_can_keep_the_ties_of_its_last_choice(run):
+    found = run(np.log([0.55, 0.2, 0.2, 0.05]), "XTC(0.1, ties='keep')")
+    assert np.exp(found) == pytest.approx([0, 4 / 9, 4 / 9, 1 / 9], abs=1e-6)
 
 
 def test_adaptive_p_aims_past_its_average(run):
@@ -185,6 +207,11 @@ def test_xtc_below_certainty_is_a_mixture(backend):
         ([-1e308, -9e307], "f8", "Temperature(0.1) | TopP(0.9)", [0, 1]),
         ([-3, -2], "f4", "RepetitionPenalty(1e308)", [0, 1]),
         ([2, 3], "f4", "RepetitionPenalty(1e-308)", [0, 1]),
+        ([-3, -2], "f4", "RepetitionPenalty(2, 4, slope=1e308)", [0, 1]),
+        ([-3, -4], "f4", f"RepetitionPenalty(1e308, {2**63 - 1}, decay={2**63 - 1})", [1, 0]),
+        ([3e38, 3e38, -3e38, -INF], "f4", "Smoothing(0.3, 2)", [0.5, 0.5, 0, 0]),
+        ([0, -2e300, -1e300], "f8", "Smoothing(0.3) | Ban([0])", [0, 0, 1]),
+        ([1e308, -1e308, 0], "f8", "Smoothing(1e300, 0.5)", [0, 1, 0]),
         ([9, 0], "f4", "FrequencyPenalty(1e308)", [0, 1]),
         ([1e308, 9e307], "f8", "LogitBias({0: 1e308, 1: 1e308})", [1, 0]),
         ([1e308, 0, -1e308], "f8", "TopNSigma(1.5) | Temperature(1e308)", [0.731059, 0.268941, 0]),
@@ -211,6 +238,11 @@ def test_extremes_give_the_limit(logits, dtype, chain, expected, backend):
         (lambda: ls.Temperature(10**400), ValueError, "t must"),
         (lambda: ls.DynamicTemperature(2, 1), ValueError, "high must be at least low"),
         (lambda: ls.RepetitionPenalty(0), ValueError, "r must be a finite number > 0"),
+        (lambda: ls.RepetitionPenalty(2, decay=8), ValueError, "needs one: give window"),
+        (lambda: ls.RepetitionPenalty(2, 8, slope=0.5, decay=8), ValueError, "give only one"),
+        (lambda: ls.RepetitionPenalty(0.5, slope=2), ValueError, "above 0, not 0"),
+        (lambda: ls.Smoothing(-1), ValueError, "factor must be a finite number >= 0"),
+        (lambda: ls.Smoothing(1, math.nan), ValueError, "curve must.*nan"),
         (lambda: ls.Mirostat(5, version=3), ValueError, r"version.*\[1, 2\]"),
         (lambda: ls.LogitBias({1: INF}), ValueError, "bias must.*inf"),
         (lambda: ls.LogitBias({-1: 1}), ValueError, "bias must.*-1"),
@@ -226,6 +258,13 @@ def test_extremes_give_the_limit(logits, dtype, chain, expected, backend):
 def test_bad_parameters(make, error, words):
     with pytest.raises(error, match=words):
         make()
+
+
+@pytest.mark.parametrize("text", ["RepetitionPenalty(1.1)", "XTC(0.1)"])
+def test_a_later_option_at_its_default_is_in_neither_text_nor_pickle(text):
+    stage = ls.parse(text)[0]
+    assert str(stage) == text
+    assert not any(name in pickle.dumps(stage) for name in (b"slope", b"decay", b"ties"))
 
 
 def test_stages_are_frozen_values():

@@ -46,6 +46,20 @@ def test_a_bad_tensor_is_named(name, values, words, gpu):
         ls.sample(STEPS[0].to(gpu), "", backend="gpu", **{name: torch.tensor(values, device=gpu)})
 
 
+def test_a_prepared_batch_runs_smoothing_and_penalties_that_depend_on_age(gpu):
+    chains = [
+        "Smoothing(0.3, 1.5) | XTC(0.05, ties='keep')",
+        "RepetitionPenalty(9, slope=0.1) | TopK(3)",
+        "RepetitionPenalty(9, 2, decay=30) | TopK(3)",
+    ]
+    batch, prompt = ls.PreparedBatch(3, 48, history=64, room_for=chains), list(range(48))
+    for row, chain in enumerate(chains):
+        batch.set_row(row, chain, seed=row, prompt=prompt)
+    theirs = ls.Sampler(chains, seed=[0, 1, 2], prompt=prompt, backend="reference")
+    for logits in STEPS[:2]:
+        assert batch.sample(logits.to(gpu)).tolist() == theirs(logits).tolist()
+
+
 def test_state_is_passed_on_without_waiting(gpu, no_waiting):
     steps, state, expected = STEPS[:3].to(gpu), None, None
     with no_waiting():
