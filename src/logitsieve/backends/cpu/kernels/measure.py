@@ -59,13 +59,13 @@ def mass_of(row: Row, cells: Cells, low: float, high: float, cell: float, rate: 
 def moments_of(
     row: Row, cells: Cells, low: float, cell: float, rate: float
 ) -> tuple[float, float, float]:
-    sums: tuple[float, float, float]
+    """`blocks.moments`, in the same way."""
     if is_bent(row):
         scale, a, b, c = cubic_at(row, cell)
         sums = bent_blocks.moments(cells, low, row.high, cell, rate, scale, a, b, c)
     else:
         sums = blocks.moments(cells, low, row.high, cell, rate)
-    return sums
+    return sums[0], sums[1], sums[2]
 
 
 @kernel

@@ -184,6 +184,14 @@ def find_boundary(row: Row, order: Order, goal: Goal) -> Boundary:
 
 
 @triton.jit
+def count_before_tie(row: Row, order: Order, nth: tensor) -> tensor:
+    """How many tokens come before the nth, from 1, and do not tie with it."""
+    key = find_boundary(row, order, by_count(nth)).key
+    count, _, _ = _tally(row, order, Boundary(key, before_all().id), tl.full((), 0, tl.int1))
+    return count
+
+
+@triton.jit
 def _settle(
     row: Row, order: Order, goal: Goal, near: Boundary, far: Boundary, count: tensor, weight: tensor
 ) -> tuple[tensor, tensor]:

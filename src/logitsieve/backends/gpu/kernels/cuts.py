@@ -12,6 +12,7 @@ from logitsieve.backends.gpu.kernels.boundary import (
     Goal,
     Order,
     before_all,
+    count_before_tie,
     find_boundary,
     floor_of,
     is_up_to,
@@ -37,13 +38,7 @@ from logitsieve.backends.gpu.kernels.layout import (
     XTC,
     Instruction,
 )
-from logitsieve.backends.gpu.kernels.measure import (
-    Measures,
-    count_above,
-    count_likely,
-    deviation,
-    entropy,
-)
+from logitsieve.backends.gpu.kernels.measure import Measures, count_likely, deviation, entropy
 from logitsieve.backends.gpu.kernels.numbers import INF, LN2, double, gaps
 from logitsieve.backends.gpu.kernels.ranking import count_by_shape
 from logitsieve.backends.gpu.kernels.request import read_blocks
@@ -80,10 +75,9 @@ def cut(row: Row, op: Instruction, now: Measures, order: Order, state: tensor) -
         elif (op.rule == TOP_P) | (op.rule == TYPICAL):
             share = op.a
         elif op.rule == XTC:
-            likely, lowest = count_likely(row, now, op.a, op.strict)
-            count = likely - 1
-            if op.keep_ties:
-                count = count_above(row, lowest)
+            count = count_likely(row, now, op.a, op.strict) - 1
+            if op.keep_ties & (count > 0):
+                count = count_before_tie(row, order, count + 1)
             acts = (count > 0) & (now.count - count >= op.min_keep)
         elif (op.rule == TAIL_FREE) | (op.rule == TOP_H) | (op.rule == MIROSTAT_1):
             count = tl.maximum(count, count_by_shape(row, op, now, state))

@@ -73,29 +73,13 @@ def deviation(row: Row, now: Measures) -> tensor:
 
 
 @triton.jit(noinline=True)
-def count_likely(row: Row, now: Measures, least: tensor, strict: tensor) -> tuple[tensor, tensor]:
-    """How many tokens have a probability of at least `least`, and the lowest of their values.
-
-    With `strict`, the probability must be above `least`.
-    """
+def count_likely(row: Row, now: Measures, least: tensor, strict: tensor) -> tensor:
+    """How many tokens have a probability of at least `least`, or with `strict`, above it."""
     tl.debug_barrier()
     floor = now.top + (tl.log(least * now.total) - 1e-3) / now.scale
     counts, sweep = tl.zeros((TILE,), tl.int32), start_sweep()
-    lowest = tl.full((TILE,), INF, tl.float64)
     while sweep.more:
         x, _, sweep = next_tile(row, sweep, floor)
         p = weights(gaps(x, now.top, now.scale), row.source.logits) / now.total
-        likely = (x > -INF) & ((p > least) | (~strict & (p == least)))
-        counts += tl.sum(likely.to(tl.int32), 1)
-        lowest = tl.minimum(lowest, tl.min(tl.where(likely, x, INF), 1))
-    return tl.sum(counts), tl.min(lowest)
-
-
-@triton.jit(noinline=True)
-def count_above(row: Row, value: tensor) -> tensor:
-    tl.debug_barrier()
-    counts, sweep = tl.zeros((TILE,), tl.int32), start_sweep()
-    while sweep.more:
-        x, _, sweep = next_tile(row, sweep, value)
-        counts += tl.sum((x > value).to(tl.int32), 1)
+        counts += tl.sum(((x > -INF) & ((p > least) | (~strict & (p == least)))).to(tl.int32), 1)
     return tl.sum(counts)
