@@ -33,6 +33,13 @@ def test_a_bad_row_is_named(call, dtype, place, value, cause, backend):
     assert logits.tobytes() == before
 
 
+def test_smoothing_hides_no_bad_logit(backend):
+    logits = rows()
+    logits[0, 7], logits[1, 7], logits[2] = np.nan, np.inf, -np.inf
+    tokens = ls.sample(logits, "Smoothing(0.3, 2)", on_invalid="flag", backend=backend)
+    assert tokens.tolist() == [-1] * 3
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_what_emptied_a_row_is_named(call, backend):
     with pytest.raises(ValueError, match=r"row 2: no token is left after stage 3, Ban\(\[299\]\)"):

@@ -72,7 +72,8 @@ def check(ranks, logits, chain, **given):
 
 STAGES = """Temperature(0.6) Temperature(3) TopK(7) TopK(3,ties='keep') TopK(150) TopP(0.13) TopP(0)
     TopP(0.8317) TopP(0.5031,ties='keep') MinP(0.1) Greedy() RepetitionPenalty(1.5)
-    FrequencyPenalty(0.5) DRY(2) LogitBias({0:1,(2,1):2}) Ban([2])""".split()
+    FrequencyPenalty(0.5) DRY(2) LogitBias({0:1,(2,1):2}) Ban([2]) XTC(0.0731,ties='keep')
+    Smoothing(0.3,1.5) RepetitionPenalty(2,slope=0.4) RepetitionPenalty(2,3,decay=20)""".split()
 
 
 @pytest.mark.parametrize("row", ROWS)
