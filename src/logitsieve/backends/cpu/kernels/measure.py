@@ -4,12 +4,11 @@ import math
 
 from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.kernels import bent_blocks, blocks
+from logitsieve.backends.cpu.kernels import bent_sums, blocks
 from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
-    cubic_at,
     is_bent,
     logit_of,
     round_up,
@@ -18,7 +17,6 @@ from logitsieve.backends.cpu.kernels.row import (
     window,
 )
 from logitsieve.backends.cpu.layout import Row
-from logitsieve.backends.cpu.structs import Cells
 
 LOG2_E = 1 / math.log(2)
 
@@ -47,28 +45,6 @@ def in_place_weights(row: Row, top: float) -> tuple[float, float, float, float]:
 
 
 @kernel
-def mass_of(row: Row, cells: Cells, low: float, high: float, cell: float, rate: float) -> float:
-    """The weight of a block of the row's cells, if `cell` weighs 1."""
-    if is_bent(row):
-        scale, a, b, c = cubic_at(row, cell)
-        return float(bent_blocks.mass(cells, low, high, cell, rate, scale, a, b, c))
-    return float(blocks.mass(cells, low, high, cell, rate))
-
-
-@kernel
-def moments_of(
-    row: Row, cells: Cells, low: float, cell: float, rate: float
-) -> tuple[float, float, float]:
-    """`blocks.moments`, in the same way."""
-    if is_bent(row):
-        scale, a, b, c = cubic_at(row, cell)
-        sums = bent_blocks.moments(cells, low, row.high, cell, rate, scale, a, b, c)
-    else:
-        sums = blocks.moments(cells, low, row.high, cell, rate)
-    return sums[0], sums[1], sums[2]
-
-
-@kernel
 def weigh_list(row: Row, top: float) -> float:
     """Fill `row.weights`, and return their sum."""
     values, weights, total = row.values, row.weights, 0.0
@@ -82,10 +58,12 @@ def weigh_list(row: Row, top: float) -> float:
 def sum_blocks(
     row: Row, start: int, stop: int, low: float, high: float, cell: float, rate: float
 ) -> float:
+    if is_bent(row):
+        return bent_sums.mass(row, start, stop, low, high, cell, rate)
     total, peaks = 0.0, row.peaks
     for block in range(start, stop if low <= high else start):
         if peaks[block] >= low:
-            total += mass_of(row, block_of(row, block), low, high, cell, rate)
+            total += blocks.mass(block_of(row, block), low, high, cell, rate)
     return total
 
 
@@ -140,10 +118,13 @@ def moments(row: Row, top: float) -> tuple[float, float, float]:
     low, cell, rate, weight = in_place_weights(row, top)
     total = by_gap = squares = 0.0
     if weight > 0:
-        for block in range(row.blocks):
-            if row.peaks[block] >= low:
-                sums = moments_of(row, block_of(row, block), low, cell, rate)
-                total, by_gap, squares = total + sums[0], by_gap + sums[1], squares + sums[2]
+        if is_bent(row):
+            total, by_gap, squares = bent_sums.moments(row, low, cell, rate)
+        else:
+            for block in range(row.blocks):
+                if row.peaks[block] >= low:
+                    sums = blocks.moments(block_of(row, block), low, row.high, cell, rate)
+                    total, by_gap, squares = total + sums[0], by_gap + sums[1], squares + sums[2]
         by_gap = weight * (by_gap / row.divisor + total * (logit_of(row, cell) - top))
         total, squares = weight * total, weight * weight * squares
     total += weigh_list(row, top)
@@ -151,23 +132,6 @@ def moments(row: Row, top: float) -> tuple[float, float, float]:
         by_gap += row.weights[index] * gap(row.values[index], top)
         squares += row.weights[index] * row.weights[index]
     return total, by_gap / total, squares / (total * total)
-
-
-@kernel
-def spread_in_place(row: Row, top: float, spread: float, unit: float) -> tuple[float, float]:
-    """The sums of d and d * d over the cells, where d is `(logit - top) / spread`."""
-    total, squares, low, high, cell = 0.0, 0.0, row.low, row.high, top_cell(row)
-    origin = (top - logit_of(row, cell) if is_bent(row) and cell > -INF else top) / spread
-    for block in range(row.blocks):
-        if row.peaks[block] >= low:
-            cells = block_of(row, block)
-            if is_bent(row):
-                scale, a, b, c = cubic_at(row, cell)
-                sums = bent_blocks.spread(cells, low, high, cell, unit, origin, scale, a, b, c)
-            else:
-                sums = blocks.spread(cells, low, high, unit, origin)
-            total, squares = total + sums[0], squares + sums[1]
-    return total, squares
 
 
 @kernel
@@ -182,7 +146,14 @@ def deviation(row: Row) -> float:
     least = 1e-100 if is_bent(row) else 1e-200  # Far enough down, `cubic_at` gives only a bound.
     if not least < unit < 1e200 or abs(top) > 1e6 * spread:  # The blocks' short cut would round.
         spill(row)
-    total, squares = spread_in_place(row, top, spread, unit)
+    total = squares = 0.0
+    if is_bent(row):
+        total, squares = bent_sums.spread(row, top, spread, unit)
+    else:
+        for block in range(row.blocks):
+            if row.peaks[block] >= row.low:
+                sums = blocks.spread(block_of(row, block), row.low, row.high, unit, top / spread)
+                total, squares = total + sums[0], squares + sums[1]
     for index in range(row.size):
         distance = gap(row.values[index], top) / spread
         total, squares = total + distance, squares + distance * distance

@@ -7,12 +7,11 @@ import numpy as np
 from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import advance
-from logitsieve.backends.cpu.kernels import blocks
+from logitsieve.backends.cpu.kernels import bent_sums, blocks
 from logitsieve.backends.cpu.kernels.measure import (
     count_between,
     in_place_weights,
     mass_between,
-    mass_of,
     weigh_list,
 )
 from logitsieve.backends.cpu.kernels.noise import block_noise, find_reaches, own_uniform
@@ -128,16 +127,25 @@ def is_in_nucleus(row: Row, op: Instruction, token: int, value: float, top: floa
     ahead += math.exp(value - top) * ties_before(row, token, value)
     low, cell, rate, weight = in_place_weights(row, top)
     level, read_from, read, stride = window(row, value, INF)[0], INF, 0.0, 2 * row.divisor
-    if is_bent(row):  # Its window starts at inf if no cell reaches the value.
+    bent, high = is_bent(row), row.high
+    if bent:  # Its window starts at inf if no cell reaches the value.
         level, stride = min(level, cell), 1 / row.bend_scale
     while True:
         level, unread = max(level, low), 0.0
         for block in range(row.blocks):
             if level <= row.peaks[block] < read_from:
-                read += mass_of(row, block_of(row, block), low, row.high, cell, rate)
+                cells = block_of(row, block)
+                if bent:
+                    read += bent_sums.mass_of(row, cells, low, high, cell, rate)
+                else:
+                    read += blocks.mass(cells, low, high, cell, rate)
         under = -round_up(row, above(-level))
         for start in range(0, row.blocks if level > low else 0, BLOCK):
-            unread += mass_of(row, advance(row.peaks, start), low, under, cell, rate)
+            peaks = advance(row.peaks, start)
+            if bent:
+                unread += bent_sums.mass_of(row, peaks, low, under, cell, rate)
+            else:
+                unread += blocks.mass(peaks, low, under, cell, rate)
         most = ahead / (listed + weight * (read + unread))
         least = ahead / (listed + weight * (read + BLOCK * unread))
         if most < op.a or (op.strict and most == op.a):

@@ -49,19 +49,28 @@ def above(value: float) -> float:
 
 
 @kernel
+def is_bent(row: Row) -> bool:
+    return row.bend != STRAIGHT
+
+
+@kernel
 def logit_of(row: Row, cell: float) -> float:
     """Divides step by step as the reference does, so that cells and the list agree on ties."""
+    if is_bent(row):  # Kept apart, so that this stays small enough to be inlined.
+        return bent_logit_of(row, cell)
+    for index in range(row.divisions):
+        cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
+    return cell
+
+
+@kernel
+def bent_logit_of(row: Row, cell: float) -> float:
     for index in range(row.divisions):
         if index == row.bend:
             cell = smoothed(cell, row.bend_top, row.bend_factor, row.bend_curve)
         else:
             cell = affine(cell, 1.0, row.divisors[index], 0.0, 0.0)
     return cell
-
-
-@kernel
-def is_bent(row: Row) -> bool:
-    return row.bend != STRAIGHT
 
 
 @kernel
