@@ -43,6 +43,10 @@ SINGLE = [
         Case(text, 15)
         for text in (
             "DynamicTemperature(0.5, 1.5)",
+            "Smoothing(0.3)",
+            "MinP(0.05) | Smoothing(0.3)",
+            "Smoothing(0.3) | MinP(0.05)",
+            "Temperature(0.8) | Smoothing(0.3, 1.5) | TopP(0.95)",
             "TailFree(0.95)",
             "XTC(0.1)",
             "TopA(0.2)",
@@ -56,6 +60,10 @@ SINGLE = [
             "AdaptiveP(0.5)",
             "MinP(0.05) | AdaptiveP(0.5)",
             "RepetitionPenalty(1.1)",
+            "RepetitionPenalty(1.1, slope=0.7)",
+            "RepetitionPenalty(1.1, 128, decay=128)",
+            "RepetitionPenalty(1.1, 256, slope=0.7) | TopK(40) | TopP(0.95) | Temperature(0.8)",
+            "RepetitionPenalty(1.1, 128, decay=128) | Temperature(0.8) | TopP(0.95)",
             "PresencePenalty(0.5)",
             "DRY(0.8)",
             "NoRepeatNGram(3)",

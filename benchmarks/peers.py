@@ -35,7 +35,7 @@ def _llama_sampler(stage: ls.Stage, vocabulary: int, seen: int) -> Any:
             return llama.llama_sampler_init_typical(mass, 1)
         case ls.TopNSigma(n):
             return llama.llama_sampler_init_top_n_sigma(n)
-        case ls.XTC(threshold, probability):
+        case ls.XTC(threshold, probability, ties="split"):
             return llama.llama_sampler_init_xtc(probability, threshold, 1, 0)
         case ls.Mirostat(tau, eta, 1):
             return llama.llama_sampler_init_mirostat(vocabulary, 0, tau, eta, 100)
@@ -43,7 +43,7 @@ def _llama_sampler(stage: ls.Stage, vocabulary: int, seen: int) -> Any:
             return llama.llama_sampler_init_mirostat_v2(0, tau, eta)
         case ls.AdaptiveP(target, decay):
             return llama.llama_sampler_init_adaptive_p(target, decay, 0)
-        case ls.RepetitionPenalty(r):
+        case ls.RepetitionPenalty(r, slope=1, decay=0):
             return llama.llama_sampler_init_penalties(vocabulary, seen, r, 0, 0)
         case ls.FrequencyPenalty(f):
             return llama.llama_sampler_init_penalties(vocabulary, seen, 1, f, 0)
@@ -62,7 +62,8 @@ def time_llama_cpp(chain: ls.Chain, rows: np.ndarray, history: Sequence[int]) ->
     vocabulary, stages = rows.shape[1], list(chain)
     samplers = []
     match stages:
-        case [ls.RepetitionPenalty(r), ls.FrequencyPenalty(f), *stages]:  # One pass does both.
+        case [ls.RepetitionPenalty(r, slope=1, decay=0), ls.FrequencyPenalty(f), *stages]:
+            # One pass does both.
             samplers = [llama.llama_sampler_init_penalties(vocabulary, len(history), r, f, 0)]
     samplers += [_llama_sampler(stage, vocabulary, len(history)) for stage in stages]
     if None in samplers:
@@ -106,7 +107,7 @@ def _processor(stage: ls.Stage, negative: np.ndarray | None) -> Callable[..., An
             return hf.EtaLogitsWarper(e)
         case ls.TopH(h):
             return hf.TopHLogitsWarper(h)
-        case ls.RepetitionPenalty(r):
+        case ls.RepetitionPenalty(r, slope=1, decay=0):
             return hf.RepetitionPenaltyLogitsProcessor(r)
         case ls.NoRepeatNGram(n):
             return hf.NoRepeatNGramLogitsProcessor(n)
