@@ -51,7 +51,7 @@ def _plainest(domain: Domain | None) -> Any:
 
 def _slider(domain: Domain | None, start: Any) -> dict[str, float] | None:
     """The range that people use. The field beside a slider takes any value."""
-    if isinstance(domain, Count) and not domain.optional:
+    if isinstance(domain, Count) and domain.stands_alone and not domain.optional:
         return {"min": domain.low, "max": min(domain.high, max(10, 5 * start)), "step": 1}
     if not isinstance(domain, Number):
         return None

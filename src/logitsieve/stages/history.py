@@ -89,7 +89,7 @@ class RepetitionPenalty(Penalty):
     history: Sees = "all"
     exempt: Exempt = ()
     slope: Annotated[float, Number(0)] = 1.0
-    decay: Annotated[int, Count(0)] = 0
+    decay: Annotated[int, Count(0, stands_alone=False)] = 0
 
     _traits = MOVES_TOP
     _added_later = ("slope", "decay")

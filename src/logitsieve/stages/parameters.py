@@ -90,6 +90,8 @@ class Count(Domain):
     high: int = 2**63 - 1
     optional: bool = False
     usual: int | None = None
+    stands_alone: bool = True
+    """False if changing it is valid only once another parameter is given."""
 
     def clean(self, value: Any) -> int | None:
         return None if value is None and self.optional else _integer(value, self.low, self.high)
