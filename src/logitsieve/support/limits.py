@@ -10,6 +10,7 @@ MAX_SETTINGS_BYTES = 2**24
 MAX_SCRIPT_BYTES = 2**20
 MAX_NESTING = 32
 MAX_NESTED_COMMANDS = 8
+MAX_WORDS, MAX_VARIABLES = 100_000, 500
 
 
 def is_over(text: str, limit: int) -> bool:

@@ -1,6 +1,7 @@
 """The result of an audit, as data and as text."""
 
 import json
+import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,7 @@ from logitsieve.support.terminal import visible
 Verdict = Literal["argmax", "deterministic", "random", "unknown"]
 
 JSON_FORMAT = 1
-_SHOWN, _WIDEST = 6, 100
+_SHOWN, _WIDEST, _MOST_OFF = 6, 100, 4
 _MEANINGS = {
     "argmax": "always the model's top token",
     "deterministic": "no randomness, yet not always the model's top token",
@@ -144,8 +145,16 @@ class Audit(Versioned):
     def _findings(self) -> list[list[str]]:
         sections: dict[str, list[str]] = {"No effect:": [], "Mind:": [], "Not read:": []}
         titles = {Topic.NO_EFFECT: "No effect:", Topic.UNREAD: "Not read:"}
+        # A preset or a server's report states every setting, and most of them are off.
+        off = [f for f in self.findings if f.message.endswith(("turns it off", " is off"))]
+        if len(off) > _MOST_OFF:
+            names = ", ".join(finding.setting for finding in off)
+            sections["No effect:"] = textwrap.wrap(
+                f"turned off: {names}", _WIDEST, initial_indent="  ", subsequent_indent="    "
+            )
         for finding in self.findings:
-            if finding.topic not in (Topic.ASSUMED, Topic.HIDDEN_DEFAULT):  # These are shown above.
+            is_above = finding.topic in (Topic.ASSUMED, Topic.HIDDEN_DEFAULT)
+            if not is_above and (len(off) <= _MOST_OFF or finding not in off):
                 sections[titles.get(finding.topic, "Mind:")].append(f"  {finding}")
         return [[title, *lines] for title, lines in sections.items() if lines]
 

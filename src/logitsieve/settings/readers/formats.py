@@ -75,6 +75,8 @@ def _tidied(text: str) -> str:
 
 def _candidates(text: str) -> list[tuple[int, ModuleType]]:
     """Each format can quote the others, so the one that starts first is tried first."""
+    if opening := re.match(r"\s*+\{", text):  # A prompt can make it long, so look no further.
+        return [(text.rfind("\n", 0, opening.end()) + 1, json_text)]
     starts = [(reader.start(text), reader) for reader in _READERS]
     found = sorted(((s, r) for s, r in starts if s is not None), key=lambda pair: pair[0])
     return found + [(0, pairs)] * (pairs.start(text) is not None)

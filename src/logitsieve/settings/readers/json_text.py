@@ -9,7 +9,7 @@ from logitsieve.settings.readers import documents, python
 from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
 
 # KoboldCpp logs a request after "Input:", and a streamed reply comes after "data:".
-_START = re.compile(r'^[ \t]*+(?:(?:Input|data):[ \t]*+)?(?=\{|\[\s*+[\[{"\d\]])', re.MULTILINE)
+_START = re.compile(r'^[^\S\n]*+(?:(?:Input|data):[ \t]*+)?(?=\{|\[\s*+[\[{"\d\]])', re.MULTILINE)
 
 
 def start(text: str) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any
 from logitsieve.settings.engines import PROFILES
 from logitsieve.settings.readers import fields, leftovers, modelfile
 from logitsieve.settings.readers.source import Format, Source, Wanted
+from logitsieve.support.limits import refuse_a_long_script
 
 _OWN = {*filter(PROFILES["ollama"].can_state, PROFILES["ollama"].settings), "stop"}
 _OWN |= {*PROFILES["ollama"].ignores, *fields.MARKS["ollama"]}
@@ -28,7 +29,9 @@ def start(text: str) -> int | None:
 
 def read(text: str, start: int, wanted: Wanted) -> Source:
     source = Source(Format.MODELFILE, "ollama", "it is how Ollama shows a model's parameters")
+    refuse_a_long_script(text, "what Ollama shows")
     section, indent, models = "parameters", 0, 0
+    may_override = re.search("(?i)/set|user defined", text)
     for line in text[start:].split("\n"):
         bare, depth = line.strip(), len(line) - len(line.lstrip())
         if not bare or _ECHO.match(bare):
@@ -40,7 +43,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
         elif is_inside or (section == "model" and not indent and not any(leftovers.mentions(bare))):
             continue
         elif (found := _SETTING.fullmatch(bare)) and section == "parameters":
-            if found[1].lower() in source.entries and not re.search("(?i)/set|user defined", text):
+            if found[1].lower() in source.entries and not may_override:
                 source.unread(bare, "it is given a second time, as if for another model")
             modelfile.take(source, found[1], found[2])
         else:

@@ -84,6 +84,7 @@ class Source:
         return [*(self.beneath.layers() if self.beneath else ()), self]
 
     def note(self, topic: Topic, setting: str, message: str) -> None:
+        # However many notes there are, one must show that something was not read.
         is_first_unread = topic == Topic.UNREAD and not unread_in(self.findings[MOST_NOTES:])
         if len(self.findings) == MOST_NOTES:
             self.findings.append(Finding(Topic.NOTE, "", "there are more findings than are listed"))

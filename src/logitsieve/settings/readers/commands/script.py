@@ -17,7 +17,7 @@ from logitsieve.settings.readers.commands.programs import Program, base_name
 from logitsieve.settings.readers.commands.shell import FLAG, Command, Part, Word
 from logitsieve.settings.readers.commands.variables import Scope, joined
 from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
-from logitsieve.support.limits import MAX_NESTED_COMMANDS, MAX_SETTINGS_BYTES
+from logitsieve.support.limits import MAX_NESTED_COMMANDS, MAX_SETTINGS_BYTES, MAX_VARIABLES
 
 _NAMES = re.compile(rf"(?<![\w-])(?:{programs.NAMES})", re.IGNORECASE)
 _SIGN = re.compile(
@@ -36,8 +36,8 @@ _CLOSES = {"fi", "done", "esac", ")", "}"}
 _LEADS = {"if", "while", "until", "then", "do", "else", "elif", "{", "!"}
 _HARMLESS = {*_OPENS, *_CLOSES, *_LEADS} | set(
     """cd ls pwd mkdir chmod cp mv ln rm echo printf cat tee head tail grep jq less sleep wait exit
-    set pause trap which git cmake make pip pip3 apt apt-get brew wget tar unzip hf huggingface-cli kill
-    pkill killall ps nvidia-smi ulimit systemctl journalctl [ [[ test true @echo
+    set pause trap which git cmake make pip pip3 apt apt-get brew wget tar unzip hf huggingface-cli
+    kill pkill killall ps nvidia-smi ulimit systemctl journalctl [ [[ test true @echo
     title""".split()
 )
 _SET_UP = re.compile(r"(?:sudo )?\S+(?: -m)?(?: pip)? (?:install|pull|activate|venv|json\.tool)\b")
@@ -98,6 +98,8 @@ class Script:
     def assign(self, scope: Scope, name: str, value: Word, exports: bool = True) -> None:
         scope.variables[name] = value
         scope.exported.update([name] * exports)
+        if len(scope.variables) > MAX_VARIABLES:
+            raise ValueError(f"a script is limited to {MAX_VARIABLES} variables")
         scope.arrays.pop(name, None)
         is_lower = not name.isupper() and leftovers.is_suspect(name, or_misspelled=False)
         if is_lower or llama.setting_of(name):

@@ -4,10 +4,13 @@
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from logitsieve.support.limits import MAX_WORDS
 
 FLAG = re.compile(r"(?:--?|[–—])[A-Za-z]")  # Word processors turn "--" into a dash.
 
@@ -52,7 +55,11 @@ class Command:
     after: str = ""
     """The operator that joins it to the command before, if any."""
     stdin: list[Part] | None = None
-    text: str = ""
+    lines: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.lines)
 
 
 class Dialect(NamedTuple):
@@ -120,7 +127,11 @@ class _Splitter:
     def commands(self) -> Iterator[Command]:
         pieces = _pieces(self.dialect)
         self._skip_prompt()
-        while piece := pieces.match(self.text, self.place):
+        for count in itertools.count():
+            if not (piece := pieces.match(self.text, self.place)):
+                break
+            if count > 2 * MAX_WORDS:
+                raise ValueError(f"a script is limited to {MAX_WORDS:,} words and signs")
             self.place, kind = piece.end(), piece.lastgroup or ""
             if kind == "unclosed":
                 rest = self.text[piece.start() : piece.start() + 40]
@@ -177,7 +188,7 @@ class _Splitter:
         command, self.redirect = self.command, ""
         if not operator and self.heredoc:
             self._read_heredoc(*self.heredoc)
-        command.text = self.text[self.begun : self.place]
+        command.lines = [self.text[self.begun : self.place]]
         self.begun = self.place
         if not operator:
             self._skip_prompt()
@@ -208,7 +219,7 @@ def commands(text: str) -> list[Command]:
             and FLAG.match("".join(p.text for p in command.words[0][:2]))
         ):
             found[-1].words += command.words
-            found[-1].text += command.text
+            found[-1].lines += command.lines
             found[-1].stdin = command.stdin or found[-1].stdin
         else:
             found.append(command)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from logitsieve.settings.readers.commands.shell import Part, Word
+from logitsieve.settings.readers.source import MOST_NOTES
 
 _REFERENCE = re.compile(
     r"\$(?:env:)?(\w+)|\$\{(?:env:)?(\w+)(?:\[[@*]\]|(?P<fallback>:?[-=?].+))?\}|%(\w+)%|!(\w+)!",
@@ -23,7 +24,7 @@ class Scope:
     def for_a_program(self) -> "Scope":
         """What a program that is started here sees. People often leave `export` out of a paste."""
         seen = {k: v for k, v in self.variables.items() if k in self.exported or "LLAMA_ARG_" in k}
-        return Scope(seen, {}, list(self.doubts), self.used, set(seen))
+        return Scope(seen, {}, self.doubts[:MOST_NOTES], self.used, set(seen))
 
     def forget(self, cause: str) -> None:
         """Something that is not in the text may have set any variable."""
