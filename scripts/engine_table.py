@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import logitsieve as ls
-from logitsieve.settings.engines import PROFILES
+from logitsieve.settings.assembly import slots_in_order
+from logitsieve.settings.engines import OLDER, PROFILES
 from logitsieve.settings.profile import Mode, Profile, Slot
 
 START, END = "<!-- generated -->", "<!-- end of generated -->"
@@ -20,24 +21,38 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     )
 
 
-def _names(profile: Profile, slots: tuple[Slot, ...]) -> str:
-    shown = (s.setting or "greedy" for s in slots if not s.setting or profile.can_state(s.setting))
-    return ", ".join(dict.fromkeys(shown))
+def _in_order(profile: Profile, mode: Mode) -> list[Slot]:
+    """Its slots in the default order, with those that run only if they are listed at the end."""
+    defaults = {name: setting.default for name, setting in profile.settings.items()}
+    running = list(slots_in_order(profile, mode, defaults))
+    return running + [slot for slot in mode.slots if slot not in running]
+
+
+def _names(profile: Profile, slots: list[Slot]) -> str:
+    def name(slot: Slot) -> str:
+        if slot.stage is ls.Greedy:
+            return "greedy"
+        if slot.stage is ls.TopK and not profile.can_state(slot.setting):
+            return f"a top-k of {profile.settings[slot.setting].default}"
+        return slot.setting if profile.can_state(slot.setting) else ""
+
+    return ", ".join(dict.fromkeys(filter(None, map(name, slots))))
 
 
 def _shortcut(profile: Profile, mode: Mode) -> str:
     ((name, limits),) = mode.when.items()
     is_flag = isinstance(profile.settings[name].default, bool)
-    pairs = zip(mode.slots, profile.modes[-1].slots, strict=False)
+    slots, usual = _in_order(profile, mode), _in_order(profile, profile.modes[-1])
+    pairs = zip(slots, usual, strict=False)
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-    ending = _names(profile, mode.slots[shared:]) or "a plain draw"
-    order = f"as far as {mode.slots[shared - 1].setting}, then {ending}"
+    ending = _names(profile, slots[shared:]) or "a plain draw"
+    order = f"as far as {slots[shared - 1].setting}, then {ending}"
     return f"`{name}` {'false' if is_flag else limits}: {order}"
 
 
 def _windows(profile: Profile) -> str:
     groups: dict[str, list[str]] = {}
-    for slot in profile.modes[-1].slots:
+    for slot in _in_order(profile, profile.modes[-1]):
         if "window" in slot.stage.domains() and profile.can_state(slot.setting):
             history = slot.fixed.get("history", slot.stage.__dataclass_fields__["history"].default)
             window = slot.takes.get("window")
@@ -61,12 +76,12 @@ def tables() -> str:
     profiles = list(PROFILES.values())
     defaults = [
         [p.name, f"`{ls.parse_settings({}, p.name).chain or '(empty)'}`", p.version, p.checked]
-        for p in profiles
+        for p in sorted([*profiles, *OLDER], key=lambda p: list(PROFILES).index(p.family))
     ]
     orders = [
         [
             p.name,
-            _names(p, p.modes[-1].slots),
+            _names(p, _in_order(p, p.modes[-1])),
             "<br>".join(_shortcut(p, m) for m in p.modes[:-1] if p.can_state(next(iter(m.when)))),
         ]
         for p in profiles

@@ -67,6 +67,11 @@ def run_counterexample(result):
         ("DynamicTemperature(0, 0.5)", "random"),
         ("Mirostat(3, version=1)", "random"),
         ("", "random"),
+        ("Smoothing(0.3, 1.5) | Greedy()", "argmax"),
+        ("Smoothing(0.3, 0.5) | Greedy()", "unknown"),
+        ("Smoothing(0.3)", "random"),
+        ("RepetitionPenalty(2, slope=0.5) | Smoothing(0.3) | TopK(1)", "deterministic"),
+        ("RepetitionPenalty(2, 0, decay=4) | Greedy()", "deterministic"),
         ("Greedy() | Ban([0])", "unknown"),
     ],
 )

@@ -276,6 +276,26 @@ def test_convert_refuses_to_be_inexact_unless_told():
     assert_refused(run(*options[:3], "kobold"), "unknown engine")
 
 
+def test_every_command_stops_at_a_part_that_was_not_read(model_folder):
+    text = "llama-server --temp 0 $MORE"
+    assert run("audit", text, "--expect", "argmax").exit_code == 3
+    refused = run("convert", text, "--to", "llama.cpp")
+    assert (refused.exit_code, refused.stdout, "$MORE" in refused.stderr) == (3, "", True)
+    assert run("convert", text, "--to", "llama.cpp", "--nearest").exit_code == 0
+    for command in ("generate", "explain"):
+        assert_refused(run(command, "Hi", "--model", model_folder, "--settings", text), "$MORE")
+
+
+def test_audit_tells_python_from_a_chain_and_picks_a_model():
+    assert run("audit", "SamplingParams(temperature=0)", "--expect", "argmax").exit_code == 0
+    assert run("audit", "model.generate(ids)", "--expect", "argmax").exit_code == 0
+    assert run("audit", "top_k=1", "--engine", "vllm", "--expect", "argmax").exit_code == 0
+    presets = "[cold]\ntemp = 0\n[warm]\ntemp = 1"
+    assert_refused(run("audit", presets), "cold, warm")
+    assert run("audit", presets, "--pick", "cold", "--expect", "argmax").exit_code == 0
+    assert_refused(run("audit", "Greedy()", "--pick", "cold"), "--pick")
+
+
 def test_generate_and_explain_take_settings(generate, model_folder):
     options = ["Hi", "--model", model_folder, "--settings", "llama-cli --top-k 9 --min-p 0 -s 5"]
     result = run("generate", *options, "--max-tokens", 30)

@@ -106,3 +106,66 @@ def test_text_stays_quoted():
     assert {"'; rm -rf ~ #", "$(id)", "`id`"} <= set(shlex.split(result.text))
     assert result.text.replace("\n", "").isprintable()
     assert set(ls.parse_settings(result.text).values["dry_sequence_breakers"]) == set(breakers)
+
+
+OWN = [
+    ("vllm", {"min_tokens": 5, "bad_words": ["a b"], "stop_token_ids": [3], "seed": 1}),
+    ("vllm", {"allowed_token_ids": [1, 2], "use_beam_search": True, "temperature": 0.001}),
+    ("sglang", {"min_new_tokens": 5, "logit_bias": {"3": 1}}),
+    ("transformers", {"min_new_tokens": 5, "bad_words_ids": [[1], [2, 3]], "num_beams": 2}),
+    ("transformers", {"min_length": 5, "eos_token_id": 7, "guidance_scale": 2}),
+    ("llama.cpp", "llama-cli --ignore-eos -l 3-inf --mirostat 2 --repeat-penalty 2"),
+    ("llama.cpp", {"min_keep": 3, "logit_bias": [["a", 1], [3, False]], "dry_multiplier": 1}),
+    ("llama.cpp-2024", "./main --cfg-scale 2 --cfg-negative-prompt 'be rude' --repeat-penalty 2"),
+    ("llama-cpp-python", {"temperature": -1, "repeat_penalty": 2, "last_n_tokens_size": 9}),
+    ("ollama", {"options": {"repeat_penalty": 2, "seed": 3}}),
+    ("mlx-lm", {"temp": 1, "xtc_probability": 1, "xtc_special_tokens": [1], "min_p": 0.1}),
+    ("koboldcpp", {"ban_eos_token": True, "banned_tokens": ["a"], "custom_token_bans": "1,2"}),
+    ("koboldcpp", {"rep_pen": 2, "rep_pen_slope": 0.5, "dry_multiplier": 1, "mirostat": 2}),
+    ("text-generation-webui", {"tfs": 0.9, "guidance_scale": 2, "negative_prompt": "be rude"}),
+    ("text-generation-webui", {"temperature_last": True, "temperature": 2, "dry_multiplier": 1}),
+]
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+@pytest.mark.parametrize(("engine", "given"), OWN)
+def test_settings_come_back_exact_to_their_own_engine(engine, given, with_tokenizer, tokenizer):
+    tokenizer = tokenizer if with_tokenizer else None
+    source = ls.parse_settings(given, engine, tokenizer=tokenizer)
+    result = convert(source, engine)
+    again = ls.parse_settings(result.text, tokenizer=tokenizer)
+    assert (result.differences, again.engine, again.chain) == ([], engine, source.chain)
+    assert source.stated.keys() <= again.stated.keys()
+
+
+@pytest.mark.parametrize("engine", PROFILES)
+@pytest.mark.parametrize("chain", ["", "Greedy()", "Mirostat(3)", "TopK(7) | Temperature(0.5)"])
+def test_the_output_shows_its_engine(chain, engine):
+    text = convert(chain, engine).text
+    assert ls.parse_settings(text) == ls.parse_settings(text, engine)
+
+
+@pytest.mark.parametrize(
+    ("source", "engine", "words"),
+    [
+        ("llama-cli --ignore-eos --temp 0", "llama.cpp-2024", "--ignore-eos"),
+        ("llama-cli --ignore-eos --temp 0", "koboldcpp", '"ban_eos_token": true'),
+        ("SamplingParams(min_tokens=5)", "sglang", '"min_new_tokens": 5'),
+        ("SamplingParams(min_tokens=5)", "transformers", '"min_new_tokens": 5'),
+        (
+            "./main --cfg-scale 2 --cfg-negative-prompt rude --temp 0",
+            "text-generation-webui",
+            '"negative_prompt": "rude"',
+        ),
+    ],
+)
+def test_some_settings_go_across_by_name(source, engine, words, tokenizer):
+    result = convert(ls.parse_settings(source, tokenizer=tokenizer), engine)
+    assert (words in result.text, "logit" in result.text, result.differences) == (True, False, [])
+
+
+def test_what_stays_behind_is_noted():
+    source = ls.parse_settings("./main --cfg-scale 2 --cfg-negative-prompt a --grammar b --temp 0")
+    prompt, grammar = convert(source, "transformers").notes
+    assert prompt.startswith("cfg_negative_prompt is not carried over")
+    assert grammar.startswith("--grammar is no part of the sampler")

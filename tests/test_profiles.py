@@ -1,5 +1,7 @@
 """Each engine's profile gives the engine's own chain."""
 
+import pickle
+
 import numpy as np
 import pytest
 from test_cases import read_cases
@@ -175,3 +177,168 @@ def test_each_engine_takes_its_own_part_of_a_models_settings():
     modelfile = ls.parse_settings("PARAMETER top_k 3\nPARAMETER top_p 1")
     request = ls.parse_settings({"options": {"temperature": 2}}, base=modelfile)
     assert (request.chain, request.stated) == (ls.TopK(3) | ls.Temperature(2), {"temperature": 2})
+
+
+KOBOLD_CUTS = {"top_k": 9, "top_a": 0.1, "top_p": 0.8, "min_p": 0.1, "tfs": 0.9, "typical": 0.7}
+KOBOLD_OFF = {"top_k": 0, "top_p": 1, "temperature": 1}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, "TopK(100) | TopP(0.92) | Temperature(0.75)"),
+        (
+            KOBOLD_CUTS | {"smoothing_factor": 0.3, "nsigma": 1, "xtc_probability": 1},
+            "TopK(9) | TopA(0.1) | TailFree(0.9) | Typical(0.7, strict=True) | TopP(0.8)"
+            "| MinP(0.1) | Temperature(0.75) | Smoothing(0.3) | TopNSigma(1) | XTC(0.2)",
+        ),
+        (
+            {"sampler_order": [5, 6], "repeat_penalty": 1.2, "rep_pen_slope": 0.7},
+            "Temperature(0.75) | RepetitionPenalty(1.2, 320, slope=0.7)",
+        ),
+        (  # A slope outside (0, 1] counts as 1, and a range of 0 as 1.
+            {"sampler_order": [6], "rep_pen": 2, "rep_pen_slope": 0, "rep_pen_range": 0},
+            "RepetitionPenalty(2, 1)",
+        ),
+        (
+            {"mirostat": 2, "rep_pen": 2, "xtc_probability": 1, "dynatemp_range": 0.5},
+            "RepetitionPenalty(2, 320) | Temperature(0.75) | Mirostat(5)",
+        ),
+        (KOBOLD_OFF | {"adaptive_target": 0.5}, "MinP(0.002) | AdaptiveP(0.5)"),
+        (KOBOLD_OFF | {"frequency_penalty": 1, "mirostat_mode": 2}, ""),
+        (
+            KOBOLD_OFF | {"frequency_penalty": 1, "messages": []},
+            "PresencePenalty(1, 320, history='all')",
+        ),
+    ],
+)
+def test_koboldcpp(given, expected):
+    assert ls.parse_settings(given, "koboldcpp").chain == ls.TopK(3000) | ls.parse(expected)
+
+
+WEBUI = {"temperature": 0.5, "smoothing_factor": 0.3, "min_p": 0.1, "repetition_penalty": 2}
+PENALTY = "RepetitionPenalty(2, 1024)"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ""),
+        (WEBUI, f"{PENALTY} | Temperature(0.5) | Smoothing(0.3) | MinP(0.1)"),
+        (
+            WEBUI | {"temperature_last": True},
+            f"{PENALTY} | MinP(0.1) | Temperature(0.5) | Smoothing(0.3)",
+        ),
+        (  # What the list leaves out runs first.
+            WEBUI | {"sampler_priority": "quadratic_sampling\ntemperature, temperature"},
+            f"MinP(0.1) | {PENALTY} | Smoothing(0.3) | Temperature(0.5)",
+        ),
+        (WEBUI | {"do_sample": False}, f"{PENALTY} | Smoothing(0.3) | Greedy()"),
+        ({"do_sample": False, "mirostat_mode": 2}, "Mirostat(5)"),
+        ({"temperature": 0, "top_k": 9, "mirostat_mode": 1}, "Greedy()"),
+        ({"epsilon_cutoff": 3, "custom_token_bans": "1, 2"}, "Ban([1, 2]) | Epsilon(0.0003)"),
+        ({"dynamic_temperature": True, "dynatemp_high": 2}, "DynamicTemperature(1, 2)"),
+        ({"repetition_penalty": 2, "repetition_penalty_range": 0}, "RepetitionPenalty(2)"),
+    ],
+)  # fmt: skip
+def test_text_generation_webui(given, expected):
+    assert ls.parse_settings(given, "text-generation-webui").chain == ls.parse(expected)
+
+
+PRESET = {"temp": 0.5, "top_k": 0, "top_p": 1, "min_p": 0.1, "rep_pen": 2, "rep_pen_range": 0}
+PRESET |= {"freq_pen": 0, "do_sample": False, "sampler_order": [5, 2, 6], "rep_pen_decay": 9}
+PRESET |= {"samplers": ["penalties", "temperature", "min_p"], "dry_sequence_breakers": '["a"]'}
+
+
+@pytest.mark.parametrize(
+    ("engine", "more", "expected"),
+    [
+        ("koboldcpp", {}, "TopK(3000) | Temperature(0.5) | MinP(0.1) | RepetitionPenalty(2, 1)"),
+        ("text-generation-webui", {}, "RepetitionPenalty(2) | Greedy()"),
+        ("llama.cpp", {}, "Temperature(0.5) | MinP(0.1)"),
+        ("ollama", {}, "MinP(0.1) | Temperature(0.5)"),
+        ("vllm", {}, "RepetitionPenalty(2) | Temperature(0.5) | MinP(0.1)"),
+        (
+            "llama.cpp",
+            {"dynatemp": True, "min_temp": 0.4, "max_temp": 1.2},
+            "DynamicTemperature(0.4, 1.2) | MinP(0.1)",
+        ),
+    ],
+)
+def test_a_sillytavern_preset_means_something_else_in_each_engine(engine, more, expected):
+    settings = ls.parse_settings(PRESET | more, engine)
+    assert settings.chain == ls.parse(expected)
+    assert "rep_pen_decay" in [one.setting for one in settings.findings]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "more", [{"skew": 0.5}, {"banned_tokens": "[5]"}, {"logit_bias": [{"text": "a", "value": 1}]}]
+)
+def test_what_a_preset_has_and_we_lack_is_named(more):
+    greedy = PRESET | {"rep_pen": 1, "temp": 0, "skew": 0, "banned_tokens": "", "logit_bias": []}
+    assert ls.audit(ls.parse_settings(greedy, "koboldcpp")).verdict == "argmax"
+    result = ls.audit(ls.parse_settings(greedy | more, "koboldcpp"))
+    assert result.verdict == "unknown"
+    assert f"{next(iter(more))}: " in str(result)
+    assert result.changes == ({} if "skew" in more else dict.fromkeys(more))
+
+
+@pytest.mark.parametrize(
+    ("engine", "source", "expected"),
+    [
+        ("ollama@0.24.0", {"temperature": 0}, "RepetitionPenalty(1.1, 64)"),
+        ("Ollama@v0.31.2", {"temperature": 0}, "RepetitionPenalty(1.1, 64)"),
+        ("ollama@0.32.10", {"temperature": 0}, "TopK(40)"),
+        ("ollama@0.24", {"repeat_last_n": -1}, "TopK(40)"),
+        ("llama.cpp@b9222", "--dry-multiplier 1 --dry-sequence-breaker none", "DRY(1)"),
+        ("llama.cpp@b9222", "LLAMA_ARG_REPEAT_PENALTY=2 LLAMA_ARG_TOP_K=3 llama-cli", "TopK(3)"),
+        ("llama.cpp@b9222", {"samplers": ["temp", "nucleus", "min_p"]}, "MinP(0.05)"),
+        ("llama.cpp@b9222", "--samplers 'temp;min_p'", "Temperature(0.8)"),
+    ],
+)
+def test_older_versions(engine, source, expected):
+    settings = ls.parse_settings(source, engine)
+    assert settings.chain[:1] == ls.parse(expected)
+    assert ls.parse_settings(source, settings.engine) == settings
+
+
+@pytest.mark.parametrize("engine", ["ollama@0.12.3", "ollama@9.0", "llama.cpp@", "koboldcpp@1"])
+def test_a_version_that_we_do_not_know_is_refused(engine):
+    with pytest.raises(ValueError, match="does not know version"):
+        ls.parse_settings({}, engine)
+
+
+@pytest.mark.parametrize(
+    ("source", "engine", "words"),
+    [
+        ("PARAMETER temperature 0", None, "in 0.24.0 the verdict is deterministic"),
+        ("LLAMA_ARG_TEMPERATURE=0 llama-server", None, "in b9222 the verdict is random"),
+        ("PARAMETER temperature 0", "ollama@0.33.0", None),
+        ("PARAMETER temperature 0\nPARAMETER repeat_penalty 1", None, None),
+    ],
+)
+def test_the_audit_tells_of_an_older_verdict(source, engine, words):
+    result = ls.audit(pickle.loads(pickle.dumps(ls.parse_settings(source, engine))))
+    assert result.verdict == "argmax"
+    assert words in str(result) if words else "the verdict is" not in str(result)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"repeat_last_n": -1}, "repeat_last_n: today's llama.cpp refuses -1"),
+        ({"dry_penalty_last_n": -1}, "dry_penalty_last_n: today's llama.cpp refuses -1"),
+        ({"dry_sequence_breakers": []}, "llama-server refuses a request in which this list"),
+        ({"dry_base": 0.5}, "dry_base: llama.cpp ignores 0.5"),
+    ],
+)
+def test_values_that_llama_server_does_not_take(given, words):
+    assert words in "\n".join(map(str, ls.parse_settings(given, "llama.cpp").findings))
+
+
+def test_sglang_takes_only_one_penalty_from_a_model():
+    given = {"do_sample": True, "repetition_penalty": 2, "presence_penalty": 1}
+    assert ls.parse_settings(given | {"eos_token_id": 1}, "sglang").chain == ls.RepetitionPenalty(
+        2, history="generated"
+    )

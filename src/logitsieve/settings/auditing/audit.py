@@ -170,7 +170,12 @@ def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
 
     stateable = filter(profile.can_state, profile.settings)
     changes = {name: profile.settings[name].neutral for name in stateable}
-    changes |= {name: off for name, off in profile.unmodelled.items() if name in settings.stated}
+    left_out = [finding for finding in settings.findings if finding.moves_top]
+    changes |= {
+        f.setting: profile.unmodelled[f.setting]
+        for f in left_out
+        if f.setting in profile.unmodelled
+    }
     changes |= profile.greedy
     if not proves(changes):
         return {}
@@ -178,4 +183,6 @@ def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
     order = [*(name for name in reversed(changes) if name not in profile.greedy), *profile.greedy]
     while needless := next((n for n in order if n in changes and proves(without(n))), None):
         changes = without(needless)
-    return changes
+    # What a reader saw and could not put into the values must simply go.
+    from_values = changed(settings, {}).findings
+    return changes | {f.setting: None for f in left_out if f not in from_values}

@@ -14,7 +14,7 @@ from logitsieve.settings.engines import native_name, profile_of
 from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.loading import read_source
 from logitsieve.settings.profile import Profile, family_of
-from logitsieve.settings.settings import Settings, build, provenance
+from logitsieve.settings.settings import Settings, build, changed, provenance
 from logitsieve.settings.writers import needs_a_request, write
 from logitsieve.stages.edit import Guidance
 from logitsieve.stages.history import Historical
@@ -67,13 +67,16 @@ def convert(source: Settings | ChainLike, engine: str) -> Conversion:
     if not isinstance(source, Settings):
         chain = parse(source) if isinstance(source, str) else Chain([source])
         return _Target(profile, list(chain), (), {}).nearest()
-    known, carried = provenance(source), carried_over(source, profile)
+    is_own = family_of(source.engine) == profile.family
+    # Its own engine can take back the text that a tokenizer has turned into ids.
+    given = changed(source, {}) if is_own else source
+    known, carried = provenance(given), carried_over(given, profile)
     stages: list[Stage] = [
         step.stage for step in known.steps if step.settings[0] not in carried.sources
     ]
     target = _Target(profile, stages, known.end_tokens, carried.values)
-    is_own = family_of(source.engine) == profile.family
-    result = target.nearest(own_values(source, profile) if is_own else None, source.findings)
+    findings = dict.fromkeys(source.findings + given.findings)
+    result = target.nearest(own_values(given, profile) if is_own else None, findings)
     result.differences.extend(f"{f.setting} was not read" for f in unread_in(source.findings))
     result.notes.extend(_notes(source, profile, is_own))
     return result
