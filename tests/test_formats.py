@@ -65,7 +65,10 @@ LLAMA_CPP = [
     "      --temp ${t}\n      --top-k 7\n    macros: {t: 0.5}\n    ttl: 60",
     "version = 1\n\n[*]\ntemp = 2 ; hot\nLLAMA_ARG_TOP_K = 7\njinja = true\n\n[org/a:Q4]\n"
     "c = 4096\ntemp = 0.5\nload-on-startup = true",
+    "models:\n  a:\n    cmd: |\n      llama-server --temp 0.5 # warm\n      --top-k 7",
     # Requests.
+    f"llama-server --top-k 7\n```json\n{BODY}\n```",
+    "llama-server --top-k 7\n\nclient.chat.completions.create(messages=m, temperature=0.5)",
     f"curl localhost:8080/completion -d '{BODY}'",
     'llama-server --temp 2 --top-k 7 &\ncurl $URL -H "Authorization: $KEY" '
     '--data-raw "{\\"prompt\\": \\"$P\\", \\"max_tokens\\": $N, \\"temperature\\": 0.5}" | jq .',
@@ -108,6 +111,9 @@ OLLAMA = [
     json.dumps({"parameters": "top_k      7\ntemperature    0.5", "license": "min_p: 1"}),
     'curl localhost:11434/api/chat -d \'{"model": "m", "min_p": 1, "options": ' + BODY + "}'",
     f"ollama.chat(model='m', messages=history, options={BODY})",
+    "User defined parameters:\ntemperature    0.5\nModel defined parameters:\ntop_k     7\n"
+    "temperature    0",
+    f"requests.request('POST', url=HOST + '/api/chat', json={{'min_p': 1, 'options': {BODY}}})",
     "cat > Modelfile <<EOF\nFROM m\nPARAMETER top_k 7\nPARAMETER temperature 0.5\nEOF\n"
     "ollama create mine -f Modelfile",
 ]
@@ -134,6 +140,7 @@ LISTS = [
     "1. temp = 0.5\n2. top-k = 7",
     "| Temperature | 0.5 |\n| Top-K | 7 |",
     "temperature 0.5; top_k 7",
+    "Temperature of 0.5\nTop_K of 7",
     '"temperature": 0.5,\n"top_k": 7,',
 ]
 
@@ -161,6 +168,26 @@ def test_a_list_needs_its_engine(text):
     assert (settings.stated, unread(settings)) == (BOTH, [])
     with pytest.raises(ValueError, match="name the engine"):
         ls.parse_settings(text)
+
+
+def test_a_list_may_use_another_engines_names():
+    settings = ls.parse_settings("Temperature: 0, Repetition Penalty: 1.1", "llama.cpp")
+    assert settings.stated == {"temperature": 0, "repeat_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("text", "engine"),
+    [
+        ("model.generate(**inputs, max_new_tokens=9)", "transformers"),
+        ("from vllm import LLM\nmodel = LLM('m')\nmodel.generate(prompts)", "vllm"),
+        ("SamplingParams(stop_token_ids=ids, seed=seed)", "vllm"),
+        ("c = OpenAI(base_url=f'http://{h}:11434/v1')\nc.completions.create(top_p=1)", "ollama"),
+        ("import sglang\nparams = {'temperature': 0}\nllm.generate(prompts, params)", "sglang"),
+    ],
+)
+def test_whose_python_it_is(text, engine):
+    settings = ls.parse_settings(text)
+    assert (settings.engine, unread(settings)) == (engine, [])
 
 
 @pytest.mark.parametrize(
@@ -197,12 +224,23 @@ sampler chain: logits -> ?penalties -> top-k -> typical -> temp-ext -> dist
         (LOG.replace("logits ->", "logits -> logit-bias ->"), "unknown"),
         (LOG.replace("top-k ->", "top-k -> shuffle ->"), "unknown"),
         (LOG.replace("temp = 0.800", "temp = 0.800, top_a = 0.100"), "unknown"),
+        ("".join(f"llm-1  | {line}\n" for line in LOG.splitlines()), "argmax"),
+        (
+            "sampling: temp = 0.000, top_k = 40, repeat_last_n = 64, repeat_penalty = 1.000",
+            "argmax",
+        ),
         (LOG + "Then I sent repeat_penalty: 1.2", "unknown"),
         ("$ llama-cli -m a.gguf \\\n  -l 5+1\n" + LOG, "deterministic"),
     ],
 )
 def test_a_log(text, verdict):
     assert ls.audit(ls.parse_settings(text)).verdict == verdict
+
+
+def test_a_report_of_late_2024_has_penalties_that_it_does_not_list():
+    report = {"temperature": 0, "repeat_penalty": 2, "penalize_nl": True, "dry_multiplier": 0}
+    settings = ls.parse_settings({"generation_settings": report | {"samplers": ["temperature"]}})
+    assert settings.chain == ls.RepetitionPenalty(2, 64) | ls.Temperature(0)
 
 
 def test_a_report_has_float32_values_and_null_for_a_ban():

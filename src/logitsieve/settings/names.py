@@ -24,7 +24,9 @@ def sort_out(
     if source.format in MODEL_FILES and source.engine != profile.family:
         taken = from_model(profile, source.entries, findings)
         return taken, {name: value for name, value in taken.items() if value is not None}
-    ignores_unknown = source.ignores_unknown or (is_named and source.engine != profile.family)
+    ignores_unknown = source.ignores_unknown or (
+        is_named and source.engine not in ("", profile.family)
+    )
     stated: Values = {}
     effective, unknown = {}, []
     for name, value in source.entries.items():
@@ -33,6 +35,8 @@ def sort_out(
         if own and (why := _why_not_taken(profile, source, own)):
             if value is not None:
                 findings.append(Finding(Topic.NO_EFFECT, name, why))
+        elif own and part and _is_beside_the_point(own, source):
+            findings.append(Finding(Topic.NOTE, name, "its value is not in the text"))
         elif own and part:
             message = f"it gives {name}, and its value is not in the text"
             findings.append(Finding(Topic.UNREAD, part.text[:80], message))
@@ -69,6 +73,12 @@ def _why_not_taken(profile: Profile, source: Source, name: str) -> str | None:
     if source.openai_style and name not in (profile.openai_only or (name,)):
         return f"{profile.name} does not take it from an OpenAI-style request"
     return None
+
+
+def _is_beside_the_point(name: str, source: Source) -> bool:
+    """Whether the chain is the same for any value."""
+    holds_back_the_end = source.entries.keys() & {"min_tokens", "min_new_tokens"}
+    return "seed" in name or (name == "stop_token_ids" and not holds_back_the_end)
 
 
 def _lacking(name: str) -> Finding:

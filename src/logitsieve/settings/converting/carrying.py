@@ -60,8 +60,13 @@ def own_values(source: Settings, profile: Profile) -> dict[str, Any]:
     }
     for slot in profile.modes[-1].slots:
         if (window := slot.takes.get("window")) and values.get(window) == -1:
-            values[window] = WHOLE_CONTEXT
+            is_refused = profile.settings[window].remark is not None
+            values[window] = WHOLE_CONTEXT if is_refused else -1
     if "dry_sequence_breakers" not in used:
         values.pop("dry_sequence_breakers", None)
-    beside = (*profile.unmodelled, "eos_token_id" * (profile.family == "transformers"))
+    beside = (
+        *profile.unmodelled,
+        "ignore_eos",
+        "eos_token_id" * (profile.family == "transformers"),
+    )
     return values | {name: source.stated[name] for name in beside if name in source.stated}

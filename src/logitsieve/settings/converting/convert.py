@@ -84,8 +84,9 @@ def convert(source: Settings | ChainLike, engine: str) -> Conversion:
 
 def _notes(source: Settings, profile: Profile, is_own: bool) -> Iterator[str]:
     seed = native_name("seed", profile_of(source.engine))
-    if not is_own and source.values.get(seed or "") is not None and native_name("seed", profile):
-        yield "the seed is copied, but each engine has its own generator"
+    if not is_own and source.values.get(seed or "") is not None:
+        fate = "copied, but" if native_name("seed", profile) else "not copied:"
+        yield f"the seed is {fate} each engine has its own generator"
     is_guided = any(isinstance(step.stage, Guidance) for step in provenance(source).steps)
     for name in filter(source.values.get, _NEGATIVE_PROMPTS):
         if is_guided and not native_name(name, profile):
@@ -137,6 +138,8 @@ class _Target:
         notes = [str(f) for f in read_back.findings if f.topic == Topic.OUT_OF_RANGE]
         if not differences and Counter(self._wanted) != Counter(got):
             notes.append(f"{name} has its own rule for equal logits and exact boundaries")
+        if WHOLE_CONTEXT in values.values():
+            notes.append(f"a window of {WHOLE_CONTEXT} stands for the whole context")
         if needs_a_request(self._profile, values):
             notes.append("llama.cpp has no flags for all this, so it is a request for llama-server")
         theirs = [finding for finding in read_back.findings if finding.topic == Topic.LEFT_OUT]

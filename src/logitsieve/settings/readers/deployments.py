@@ -75,7 +75,8 @@ def _run(service: Mapping[Any, Any], macros: Any) -> tuple[Script, Scope]:
     if isinstance(parts.get("cmd"), str):  # llama-swap's, which spans lines with no backslashes.
         known = [table for table in (macros, service.get("macros")) if isinstance(table, Mapping)]
         text = _with_macros(parts["cmd"], {k: v for table in known for k, v in table.items()})
-        script.run(re.sub(r"(?m)^[ \t]*+#.*|\\?\n", " ", text), scope)
+        text = re.sub(r"""(?m)^[ \t]*+#.*|[ \t]#[^"'\n]*+$|\\?\n""", " ", text)
+        script.run(text.replace(" #", " \\#"), scope)
         return script, scope
     words = {key: _words(part, script, scope) for key, part in parts.items()}
     image = Word.from_template(_text(service.get("image", "")))

@@ -23,7 +23,9 @@ MARKS = {
     ),
     "sglang": _names("return_logprob logprob_start_len top_logprobs_num"),
     "koboldcpp": _names("max_context_length genkey trim_stop bypass_eos render_special"),
-    "text-generation-webui": _names("truncation_length auto_max_new_tokens max_tokens_second"),
+    "text-generation-webui": _names(
+        "truncation_length auto_max_new_tokens max_tokens_second instruction_template"
+    ),
 }
 """Names that only one engine has."""
 
@@ -67,7 +69,7 @@ NOT_SAMPLING = OPENAI.union(
         include_stop_str_in_output truncate_prompt_tokens output_kind detokenize watermarking
         flat_logprobs skip_clone timeout extra_headers priority request_id add_special_tokens
         memory stop_sequence stopping_strings quiet add_bos_token enable_thinking static_cache
-        mode character instruction_template prompt_lookup_num_tokens inputs attention_mask
+        mode character prompt_lookup_num_tokens inputs attention_mask
         token_type_ids pixel_values past_key_values streamer stopping_criteria tokenizer
         assistant_model synced_gpus draft_model adapters verbose"""
     ),

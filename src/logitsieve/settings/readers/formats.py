@@ -1,8 +1,10 @@
 """Finds which format some pasted text is in."""
 
+import contextlib
 import re
 from types import ModuleType
 
+from logitsieve.settings.findings import unread_in
 from logitsieve.settings.readers import (
     json_text,
     leftovers,
@@ -16,8 +18,9 @@ from logitsieve.settings.readers import (
     yaml_text,
 )
 from logitsieve.settings.readers.commands import script
-from logitsieve.settings.readers.recognition import UndecidedError
-from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.commands.launches import lay_over
+from logitsieve.settings.readers.recognition import OPENAI_STYLE, UndecidedError
+from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
 
 # Of two that start at the same place, the earlier is tried first.
 _READERS = (
@@ -31,6 +34,7 @@ _READERS = (
     yaml_text,
     script,
 )
+_OTHER_SERVERS = r"(?i)ollama|kobold|llama[.-](?:cpp|server)|sglang|webui|:11434|/api/\w+"
 _FENCE = re.compile(r"^[ \t]*+```[^`\n]*+$", re.MULTILINE)
 
 
@@ -55,8 +59,16 @@ def read(text: str, wanted: Wanted) -> Source:
             if reader is not pairs or all(other is yaml_text for other, _ in problems):
                 raise
             break
-        why = "it is outside the part that was read as settings"
-        leftovers.account_for_text(source, f"{code[:start]}\n{prose}", why)
+        if reader is script and unread_in(source.findings):
+            source = _server_then_client(code, start, wanted) or source
+        around = f"{code[:start]}\n{prose}"
+        leftovers.account_for_text(source, around, "it is outside the part that was read")
+        if source.reason.startswith(OPENAI_STYLE):
+            named = re.findall(_OTHER_SERVERS, around)
+            for name in [one for one in named if one[:5].lower() != source.engine[:5]][:1]:
+                source.unread(
+                    name, f"it suggests another server than {source.engine}: name the engine"
+                )
         return source
     if problems:
         raise ValueError(str(problems[0][1]))
@@ -64,6 +76,24 @@ def read(text: str, wanted: Wanted) -> Source:
         "these settings are in no known format: expected a command, JSON, YAML, Python, a "
         f"Modelfile or a list of names and values, not {text.strip()[:60]!r}"
     )
+
+
+def _server_then_client(text: str, start: int, wanted: Wanted) -> Source | None:
+    """A server's command, and then the JSON or the Python of a request to it."""
+    for reader in (json_text, python):
+        if not (found := reader.start(text[start:])):
+            continue
+        with contextlib.suppress(ValueError):
+            server = script.read(text[: start + found], start, wanted)
+            client: Source = reader.read(
+                text, start + found, Wanted(wanted.engine or server.engine)
+            )
+            is_for_it = client.format == Format.REQUEST and client.engine in ("", server.engine)
+            if is_for_it and server.format != Format.REQUEST:
+                client.engine, client.reason = server.engine, server.reason
+                lay_over(client, server)
+                return client
+    return None
 
 
 def _tidied(text: str) -> str:

@@ -5,11 +5,14 @@ import re
 from typing import Any
 
 from logitsieve.settings.findings import Topic
-from logitsieve.settings.readers import documents, python
+from logitsieve.settings.readers import documents, leftovers, python
 from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
 
-# KoboldCpp logs a request after "Input:", and a streamed reply comes after "data:".
-_START = re.compile(r'^[^\S\n]*+(?:(?:Input|data):[ \t]*+)?(?=\{|\[\s*+[\[{"\d\]])', re.MULTILINE)
+# KoboldCpp logs a request after "Input:", a streamed reply comes after "data:", and transformers
+# prints a config after its class.
+_START = re.compile(
+    r'^[^\S\n]*+(?:(?:Input:|data:|GenerationConfig)[ \t]*+)?(?=\{|\[\s*+[\[{"\d\]])', re.MULTILINE
+)
 
 
 def start(text: str) -> int | None:
@@ -34,11 +37,12 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
         return _as_python(text, opening.end(), wanted, f"the JSON is broken: {error}")
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
-    if text[end:].strip().strip("`"):  # Backticks may close a block pasted from Markdown.
+    if re.match(r'[ \t]*+[^\s`]|\s*+[,"\]}]', text[end : end + 1000]) or "{" in text[end:]:
         line = text.count("\n", 0, end) + 1
         problem = f"the JSON is broken: more follows its end on line {line}"
         raise (ValueError if isinstance(data, dict) else NotThisFormatError)(problem)
     source = documents.read(data, wanted)
+    leftovers.account_for_text(source, text[end:], "it follows the JSON")
     for name, value in dict(repeated).items():
         if name in source.entries:
             source.note(Topic.NO_EFFECT, name, "it is given more than once, and the last counts")

@@ -11,10 +11,11 @@ from logitsieve.settings.readers.source import Format, Source, Wanted, number
 
 _PAIR = r"\w++[ ]=[ ][-+\w.]++"
 _BLOCK = re.compile(
-    rf"""^[^"'\n]{{0,200}}?(?P<pairs>repeat_last_n[ ]=[ ]-?\d++,[ ]repeat_penalty[ ]=[ ][\d.]++
-    (?:(?:,[ ]|[ \t]*+\n\s*+){_PAIR})*+)""",
+    rf"""^(?P<before>[^"'\n]{{0,200}}?)(?P<pairs>(?:{_PAIR},[ ]){{0,9}}
+    repeat_last_n[ ]=[ ]-?\d++,[ ]repeat_penalty[ ]=[ ][\d.]++ (?:,?\s++{_PAIR})*+)""",
     re.VERBOSE | re.MULTILINE,
 )
+_OF_COMPOSE_OR_JOURNALD = re.compile(r"(?m)^(?:[\w.-]++ ++\| |\w{3} ++\d++ [\d:]{8} \S++ \S+: )")
 _CHAIN = re.compile(r"^.{0,200}?(?:sampler chain|sampling order):\s*+(.*)", re.MULTILINE)
 _COMMAND = re.compile(
     r"(?:llama-(?:cli|server|completion)|/main|/server)\S*+ +[-\\^`](?:[\\^`] *\n|.)*"
@@ -33,6 +34,7 @@ def start(text: str) -> int | None:
 
 def read(text: str, start: int, wanted: Wanted) -> Source:
     source = Source(Format.COMMAND_LINE, "llama.cpp", "it is llama.cpp's log", uses_model=False)
+    text = _OF_COMPOSE_OR_JOURNALD.sub("", text)
     blocks = list(_BLOCK.finditer(text))
     chains = [found[1].strip() for found in _CHAIN.finditer(text)]
     chains = chains if len(chains) == len(blocks) else ["|".join(sorted({*chains}))] * len(blocks)
@@ -41,7 +43,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     pairs, chain = runs[wanted.choose(numbers, "logged sampler")]
     for name, value in re.findall(r"(\w++) = ([^\s,]++)", pairs):
         source.set(_RENAMED.get(name, name), number(value))
-    name_the_version(source)
+    name_the_version(source, "this form of log" if pairs.startswith("temp") else "")
     _take_order(source, chain)
     unseen = "dynatemp_range, logit_bias and min_keep" + " and the order" * (not chain)
     message = f"the log rounds to three decimals, and does not show {unseen}"
@@ -51,7 +53,11 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     if command := _COMMAND.search(text, 0, blocks[0].start()):
         source.beneath = script.read(text[: command.end()], 0, Wanted(wanted.engine))
         rest = text[command.end() :]
-    for line in _CHAIN.sub("", _BLOCK.sub("", rest)).split("\n"):
+        for name, value in source.beneath.entries.items():  # The command has all the decimals.
+            if isinstance(value, float) and round(value, 3) == source.entries.get(name):
+                source.entries[name] = value
+    rest = re.sub(r"sampl(?:er params|ing):", "", _CHAIN.sub("", _BLOCK.sub(r"\g<before>", rest)))
+    for line in rest.split("\n"):
         logged = _LOGGED.match(line)
         if not logged or logged[1] in leftovers.known_names():
             leftovers.account_for_text(source, line, "it is no part of the sampler's log")

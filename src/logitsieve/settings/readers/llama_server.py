@@ -51,7 +51,7 @@ def read_document(data: Any, wanted: Wanted) -> Source:
         elif name == "logit_bias" and isinstance(value, list):
             source.set(name, list(map(_bias, value)))
         elif name not in _BESIDE and not str(name).startswith("speculative."):
-            source.set(str(name), _shortest(value))
+            source.set("temperature" if name == "temp" else str(name), _shortest(value))
     if "temperature" not in source.entries:
         raise ValueError("this report of llama-server's has no sampling settings in it")
     if "logit_bias" not in source.entries:
@@ -60,7 +60,18 @@ def read_document(data: Any, wanted: Wanted) -> Source:
         )
         source.note(Topic.ASSUMED, "", message)
     name_the_version(source)
+    if source.engine == "llama.cpp" and "penalize_nl" in source.entries:
+        _of_late_2024(source)
     return source
+
+
+def _of_late_2024(source: Source) -> None:
+    """Those builds had today's stages, but always ran the penalties first."""
+    if not source.entries.pop("penalize_nl"):
+        message = "this build spares the newline from any penalty, and the chain does not"
+        source.note(Topic.NOTE, "penalize_nl", message)
+    if isinstance(order := source.entries.get("samplers"), list) and "penalties" not in order:
+        source.entries["samplers"] = ["penalties", *order]
 
 
 def name_the_version(source: Source, sign: str = "") -> None:

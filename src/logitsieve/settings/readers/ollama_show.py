@@ -31,9 +31,10 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     source = Source(Format.MODELFILE, "ollama", "it is how Ollama shows a model's parameters")
     refuse_a_long_script(text, "what Ollama shows")
     section, indent, models = "parameters", 0, 0
-    may_override = re.search("(?i)/set|user defined", text)
+    may_override, of_user, is_users = re.search("(?i)/set|user defined", text), set[str](), False
     for line in text[start:].split("\n"):
         bare, depth = line.strip(), len(line) - len(line.lstrip())
+        is_users = bare.lower().startswith("user") if "defined param" in bare else is_users
         if not bare or _ECHO.match(bare):
             continue
         is_inside = section != "parameters" and depth > indent
@@ -45,6 +46,10 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
         elif (found := _SETTING.fullmatch(bare)) and section == "parameters":
             if found[1].lower() in source.entries and not may_override:
                 source.unread(bare, "it is given a second time, as if for another model")
+            if is_users or "/set" in bare:  # These win, in whichever order they are shown.
+                of_user.add(found[1])
+            elif found[1] in of_user:
+                continue
             modelfile.take(source, found[1], found[2])
         else:
             leftovers.account_for_text(source, bare, "it is no part of what Ollama shows")

@@ -5,14 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from logitsieve.settings.engines import PROFILES, native_name
 from logitsieve.settings.readers import fields, leftovers, request
 from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted, number
 from logitsieve.support.limits import refuse_a_long_script
 
 _PAIR = re.compile(
     r"""(?<![\w.$-]) (?P<name>[A-Za-z][\w-]{0,60}+(?:[ ][A-Za-z][\w-]{0,60}+){0,3}?) ["'`*]{0,3}
-    (?: [ \t]*+[=:|][ \t*`]*+ (?P<value>"[^"\n]*+"|[^\s,;`*|]++)
-      | [ \t]++ (?P<bare>-?[\d.]++)(?![^\s,;]) )""",
+    (?: [ \t]*+[=:|][ \t*`]*+ (?P<value>"[^"\n]*+"|[^\s,;`*|)}]++)
+      | [ \t]++ (?:of[ ])? (?P<bare>-?[\d.]++)(?![^\s,;]) )""",
     re.VERBOSE,
 )
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -30,7 +31,7 @@ def _known(written: str) -> str | None:
 
 def _name(written: str) -> tuple[str, str]:
     """The words that only lead up to the name, and the name."""
-    words = written.split()
+    words = written.removesuffix(" of").split()
     for skipped in range(len(words)):
         lead, name = " ".join(words[:skipped]), _known("".join(words[skipped:]))
         if name and not leftovers.is_suspect(lead):
@@ -45,7 +46,7 @@ def _value(text: str) -> Any:
 
 def tidied(data: Mapping[Any, Any]) -> dict[Any, Any]:
     """The same for a flat mapping from YAML, which reads 1e-4 as text."""
-    if not any(_known(str(key)) in leftovers.known_names() for key in data):
+    if not any(leftovers.is_suspect(str(key), or_misspelled=False) for key in data):
         raise NotThisFormatError("the YAML holds no sampling setting and no engine's command")
     if any(isinstance(value, str) and value.endswith(",") for value in data.values()):
         raise NotThisFormatError("the YAML has a comma after a value")
@@ -54,6 +55,16 @@ def tidied(data: Mapping[Any, Any]) -> dict[Any, Any]:
         return dict(data)
     numbers = (number(v) if isinstance(v, str) else v for v in data.values())
     return dict(zip(names, numbers, strict=True))
+
+
+def translated(data: Mapping[Any, Any], engine: str | None) -> dict[Any, Any]:
+    """With the engine's own names. A list is written for people, who use any engine's."""
+    if engine is None:
+        return dict(data)
+    profile = PROFILES[engine]
+    own = {name: native_name(name, profile) for name in data if not profile.knows(str(name))}
+    names = [own.get(name) or name for name in data]
+    return dict(zip(names, data.values(), strict=True) if len({*names}) == len(data) else data)
 
 
 def start(text: str) -> int | None:
@@ -76,9 +87,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
         return lead
 
     rest = _PAIR.sub(take, re.sub(r"(?m)^[ \t]*+(?:#.*|\d+[.)][ ])", "", text))
-    if "temp" in data and wanted.engine and "temperature" not in data:
-        data["temperature"] = data.pop("temp")
-    source = request.read(data, wanted.engine, Format.NAMES)
+    source = request.read(translated(data, wanted.engine), wanted.engine, Format.NAMES)
     for part in twice:
         source.unread(part, "the list gives it a second time, with another value")
     for line, whole in zip(rest.split("\n"), text.split("\n"), strict=True):

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from logitsieve.settings.engines import PROFILES
+from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import documents, fields, leftovers, recognition, request
 from logitsieve.settings.readers.python_values import Values, name_of
 from logitsieve.settings.readers.recognition import Guess
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Unknown, Wanted
+from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
 from logitsieve.support.limits import refuse_a_long_script
 
 _CALLS = r"""SamplingParams | GenerationConfig | \.generate | responses\.create | ollama\.chat
@@ -25,6 +26,7 @@ _START = re.compile(
 )
 _OTHER_CALL = re.compile(r"^[ \t]*+(?:[\w.]++[ ]*+=[ ]*+)?[A-Za-z_][\w.]*+\(", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"^[A-Za-z_]\w*+[ ]*+=", re.MULTILINE)
+_OF_OLLAMA = r"ollama\.|(?s:.*)from ollama import"
 _OF_MLX = ("make_sampler", "make_logits_processors")
 
 
@@ -72,7 +74,9 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
         source.unread(name, "the code changes it after making it")
     for other in others:
         if other.data != use.data or not other.is_known:
-            source.unread(values.text_of(other.node), "it gives settings a second time")
+            source.unread(
+                values.text_of(other.node), "it gives settings beside those that were read"
+            )
     for part in _elsewhere(tree, values):
         source.unread(part, "it is outside the call that was read")
     leftovers.account_for_text(source, skipped, "it is outside the call that was read")
@@ -82,9 +86,9 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
 def _source(use: Use, values: Values, wanted: Wanted) -> Source:
     name = values.text_of(use.node).partition("(")[0]
     try:
-        if isinstance(use.node, ast.Dict):
+        if isinstance(use.node, ast.Dict) and not (use.engine or use.url):
             return documents.read(use.data, wanted)
-        known = Guess(use.engine, f"it calls {name}", True) if use.engine else None
+        known = Guess(use.engine, f"the code has {name[:60]}", True) if use.engine else None
         source = request.read(use.data, wanted.engine, use.form, use.url, known)
     except recognition.UndecidedError as error:
         unread = [name] * (not use.is_known) + values.unpacked
@@ -92,7 +96,9 @@ def _source(use: Use, values: Values, wanted: Wanted) -> Source:
     if not use.is_known:
         source.unread(name, "logitsieve does not know what this call does with its arguments")
     # vLLM turns to the model's settings only when it is given no SamplingParams.
-    source.uses_model = use.engine != "vllm"
+    source.uses_model = source.uses_model and not name.endswith("SamplingParams")
+    for part in values.assumed:
+        source.note(Topic.ASSUMED, part, "it is taken for a tokenizer's output, with no settings")
     source.openai_style = source.openai_style or "chat_completion" in name
     return source
 
@@ -112,7 +118,11 @@ def _parse(text: str) -> tuple[ast.Module, str, str]:
     logged = set(re.findall(r"SamplingParams\((?:[^()\n]|\([^()\n]*+\))*+\)", code))
     if len(logged) == 1:
         with contextlib.suppress(SyntaxError):
-            return _tree(call := logged.pop()), call, code.replace(call, "")
+            return (
+                _tree(call := logged.pop()),
+                call,
+                re.sub(r"sampling.params ?[:=]", "", code.replace(call, "")),
+            )
     raise NotThisFormatError(problem)
 
 
@@ -130,11 +140,13 @@ def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[Use]:
     """Calls come first, since they take in the dicts that they are given."""
     nodes = list(ast.walk(tree))
     calls = sorted((n for n in nodes if isinstance(n, ast.Call)), key=lambda n: n.lineno)
-    urls = (values.of(k.value) for c in calls for k in c.keywords if k.arg == "base_url")
-    base_url = next((url for url in urls if isinstance(url, str)), "")
+    # An address can be put together in many ways, so every piece of one counts.
+    texts = (str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    url = " ".join(one for one in texts if re.fullmatch(r"(?:https?://|[:/]\w)\S*", one))
+    url += " OLLAMA_HOST" * ("OLLAMA_HOST" in text)
     makers = [c for c in calls if name_of(c).endswith(("SamplingParams", *_OF_MLX))]
     for call in sorted(calls, key=lambda call: not name_of(call).endswith(".generate")):
-        if call not in values.seen and (use := _call(call, values, text, makers, base_url)):
+        if call not in values.seen and (use := _call(call, values, text, makers, url)):
             yield use
     for node in nodes:
         is_dict = isinstance(node, ast.Dict) or (
@@ -144,7 +156,9 @@ def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[Use]:
             names = set(_names_in(node))
             is_whole = len(tree.body) == 1 and getattr(tree.body[0], "value", None) is node
             if is_whole or names & {*leftovers.known_names(), "messages", *recognition.NESTS}:
-                yield Use(node, values.of(node), form=Format.REQUEST)
+                is_of_sglang = "import sglang" in text and "sampling_params" not in names
+                engine = "sglang" * is_of_sglang
+                yield Use(node, values.of(node), engine, Format.REQUEST, url or None)
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:
@@ -155,7 +169,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
 
 
 def _call(
-    call: ast.Call, values: Values, text: str, makers: list[ast.Call], base_url: str
+    call: ast.Call, values: Values, text: str, makers: list[ast.Call], url: str
 ) -> Use | None:
     name, given = name_of(call), set(_names_in(call))
     last = name.rpartition(".")[2]
@@ -163,20 +177,24 @@ def _call(
         values.unpacked += [values.text_of(arg) for arg in call.args]
         data = values.arguments(call)
         if last != "GenerationConfig":
-            return Use(call, data, "mlx-lm" if last in _OF_MLX else "vllm")
+            is_anothers = re.search(r"from (?!vllm)\w[\w.]* import.*SamplingParams", text)
+            return Use(
+                call, data, "mlx-lm" if last in _OF_MLX else "vllm", is_known=not is_anothers
+            )
         is_sure = "transformers" in text or bool(given & {"do_sample", "max_new_tokens"})
         return Use(call, data, "transformers" if is_sure else "", is_known=is_sure)
     if re.search(r"(?i:completions?)\.(?:create|parse|stream)$|responses\.create$", name):
         data = {"model": ""} | values.arguments(call)
-        guess = recognition.by_address(base_url)
+        guess = recognition.by_address(url)
         return Use(call, data, guess.engine if guess else "", Format.REQUEST)
-    if last == "post" and (body := [k for k in call.keywords if k.arg in ("json", "data")]):
+    if last in ("post", "request") and (
+        body := [k for k in call.keywords if k.arg in ("json", "data")]
+    ):
         values.seen.update((call, *call.keywords))
-        data, url = values.of(body[0].value), values.of(call.args[0]) if call.args else ""
+        data = values.of(body[0].value)
         values.unpacked += [] if isinstance(data, dict) else [values.text_of(body[0])]
-        address = url.text.strip("'\"") if isinstance(url, Unknown) else str(url)
-        return Use(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, address)
-    if last in ("chat", "generate") and ("options" in given or name.startswith("ollama.")):
+        return Use(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, url)
+    if last in ("chat", "generate") and ("options" in given or re.match(_OF_OLLAMA, name + text)):
         return Use(call, values.arguments(call), "ollama", Format.REQUEST, "/api/chat")
     made_by = values.resolved(call.func)
     is_llama = isinstance(made_by, ast.Call) and name_of(made_by).startswith("Llama")
@@ -184,17 +202,22 @@ def _call(
         return Use(call, values.arguments(call), "llama-cpp-python")
     if last in ("generate", "stream_generate", "chat") and makers:
         _hand_over(call, values, makers)
+    elif last in ("generate", "chat") and re.search(r"\bLLM\(", text) and "vllm" in text:
+        values.unpacked += [values.text_of(arg) for arg in call.args[1:]]
+        return Use(call, values.arguments(call), "vllm")
     elif last == "generate" and _is_of_transformers(name, given, text):
         return Use(call, _with_config(call, values), "transformers")
-    elif name != "dict" and given & leftovers.known_names() - {"seed"}:
+    elif name not in ("dict", "Options") and given & leftovers.known_names() - {"seed"}:
         return Use(call, values.arguments(call), is_known=False)
     return None
 
 
 def _is_of_transformers(name: str, given: set[str], text: str) -> bool:
     signs = {"do_sample", "max_new_tokens", "num_beams", *fields.MARKS["transformers"]}
-    is_model = re.search(r"(?:^|\.)model\.generate$", name) and "mlx" not in text
-    return "." in name and bool(given & signs or is_model or "transformers" in text)
+    if "." not in name or re.search(r"(?i)sglang|mlx|gpt4all|llama_cpp|ctransformers", text):
+        return False
+    is_model = re.search(r"(?:^|\.)model\.generate$", name) or "AutoModel" in text
+    return bool(given & signs or (is_model and "max_tokens" not in given))
 
 
 def _with_config(call: ast.Call, values: Values) -> dict[str, Any]:
@@ -232,6 +255,8 @@ def _elsewhere(tree: ast.Module, values: Values) -> Iterator[str]:
         if node in values.seen:
             continue
         match node:
+            case ast.keyword("logits_all") | ast.keyword("generation_config", ast.Constant("vllm")):
+                continue
             case ast.keyword(str(name)) | ast.Attribute(_, name, ast.Store()):
                 names = [name]
             case ast.Subscript(_, ast.Constant(str(name)), ast.Store()):

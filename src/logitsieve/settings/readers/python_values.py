@@ -28,6 +28,8 @@ class Values:
         """The nodes whose meaning has been accounted for."""
         self.unpacked: list[str] = []
         """What was unpacked with * or **, and is not in the text."""
+        self.assumed: list[str] = []
+        """What was unpacked, and is taken by its name for a model's inputs."""
         stores: Counter[str] = Counter()
         assigned: dict[str, ast.expr] = {}
         for node in ast.walk(tree):
@@ -65,7 +67,11 @@ class Values:
                 mapping[key] = value
             elif isinstance(value, dict):
                 mapping |= value
-            elif not self._is_tokenized(node):
+            elif self._is_tokenized(node):
+                continue
+            elif self.text_of(node) in ("inputs", "model_inputs"):
+                self.assumed.append(f"**{self.text_of(node)}")
+            else:
                 self.unpacked.append(f"**{self.text_of(node)}")
         return mapping
 
@@ -100,7 +106,7 @@ class Values:
                 names = [key and self.of(key, depth + 1) for key in keys]
                 if all(isinstance(name, str | int | None) for name in names):
                     return self._mapping(list(zip(names, values, strict=True)), depth)
-            case ast.Call(ast.Name("dict"), []):
+            case ast.Call(ast.Name("dict" | "Options"), []):
                 return self.arguments(node, depth)
             case ast.Call(ast.Name("float"), [ast.Constant("inf" | "-inf" as text)]):
                 return float(text)

@@ -9,12 +9,13 @@ from logitsieve.settings.readers import fields
 NESTS = {"extra_body": "", "options": "ollama", "sampling_params": "sglang"}
 """Where a request keeps more settings, and whose habit that is."""
 
+OPENAI_STYLE = "it is an OpenAI-style request"
 _OPENAI_SERVERS = ("vllm", "llama.cpp", "sglang", "mlx-lm", "llama-cpp-python", "llama.cpp-2024")
 _BORROWERS = ("koboldcpp", "text-generation-webui")  # They took most of their names from others.
 _ROUTES = {
-    r"/api/(?:generate|chat)\b|:11434\b": "ollama",
+    r"/api/(?:generate|chat)\b|:11434\b|OLLAMA_": "ollama",
     r"/api/(?:v1/generate|extra/generate)": "koboldcpp",
-    r"(?<!/v1)/(?:completion|infill)/?(?:\?|$)": "llama.cpp",
+    r"(?<!/v1)/(?:completion|infill)/?(?:[? ]|$)": "llama.cpp",
 }
 
 
@@ -27,13 +28,13 @@ class Guess(NamedTuple):
 def by_address(url: str) -> Guess | None:
     for pattern, engine in _ROUTES.items():
         if found := re.search(pattern, url):
-            return Guess(engine, f"it is sent to {found[0].rstrip('?')}", True)
+            return Guess(engine, f"it is sent to {found[0].rstrip('? _')}", True)
     return None
 
 
 def is_openai_address(url: str) -> bool | None:
     """None if the address does not show it."""
-    if re.search(r"(?<!/api)/v1(?:/|$)|/chat/completions", url):
+    if re.search(r"(?<!/api)/v1\b|/chat/completions", url):
         return True
     return False if re.search(r"/api/|/generate\b|/completion\b", url) else None
 
@@ -57,7 +58,7 @@ def by_names(names: set[str], settings: set[str], is_request: bool) -> Guess:
             raise _undecided(["koboldcpp", "transformers"])
         engine = min(_OPENAI_SERVERS, key=misses.__getitem__)
         whose = "no other engine's" if engine == "vllm" else "that engine's"
-        return Guess(engine, f"it is an OpenAI-style request with {whose} names")
+        return Guess(engine, f"{OPENAI_STYLE} with {whose} names")
     fitting = [engine for engine, count in misses.items() if count == min(misses.values())]
     lenders = [engine for engine in fitting if engine not in _BORROWERS] or fitting
     # Without do_sample, transformers is greedy and text-generation-webui is not.

@@ -123,8 +123,8 @@ def _take(source: Source, name: str, value: Any) -> None:
         if value and value not in ({"type": "text"}, -1):
             source.note(Topic.NOTE, name, "it masks tokens before the chain sees them")
     elif name in fields.OPAQUE:
-        if value:
-            source.unread(name, "it can stand for any settings, and they are not in the text")
+        if value and value != "None":
+            source.unread(name, "it can stand for any settings, and logitsieve cannot follow it")
     elif name not in fields.NOT_SAMPLING:
         source.set(name, value)
     elif name not in fields.FREE_FORM and isinstance(value, Mapping):

@@ -70,12 +70,19 @@ _SIGNS = {"freq_pen", "presence_pen", "encoder_rep_pen", "min_temp", "rep_pen_de
 def is_document(data: Any) -> bool:
     if not isinstance(data, Mapping) or "prompt" in data or "messages" in data:
         return False
-    keys = data.keys()
+    keys = _preset_in(data).keys()
     has_temp = "temp" in keys and bool(keys & {"rep_pen", "sampler_order", "dynatemp"})
     return has_temp or "chat_completion_source" in keys or bool(keys & _SIGNS)
 
 
+def _preset_in(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A master export has the preset beside templates for the prompt."""
+    is_export = isinstance(data.get("preset"), Mapping) and not data.keys() & _KEYS.keys()
+    return data["preset"] if is_export else data
+
+
 def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
+    data = _preset_in(data)
     if "chat_completion_source" in data:
         raise ValueError(
             "this is one of SillyTavern's chat completion presets, and what it sends depends on "

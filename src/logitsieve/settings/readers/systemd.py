@@ -8,7 +8,7 @@ from logitsieve.settings.readers.source import Source, Wanted
 from logitsieve.support.limits import refuse_a_long_script
 
 _START = re.compile(
-    r"^[ \t]*+(?:\[(?:Unit|Service)\]|(?:ExecStart|Environment|EnvironmentFile)[ \t]*+=)",
+    r"^[ \t]*+(?:\[(?:Unit|Service|Container)\]|(?:ExecStart|Environment|EnvironmentFile)[ \t]*+=)",
     re.MULTILINE,
 )
 _PROSE = ("Description", "Documentation", "SyslogIdentifier", "WorkingDirectory")

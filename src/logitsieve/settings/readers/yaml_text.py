@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from logitsieve.settings.readers import deployments, documents, pairs
+from logitsieve.settings.readers import deployments, documents, pairs, sillytavern
 from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
 from logitsieve.support.limits import MAX_NESTING, MAX_SCRIPT_BYTES, refuse_a_long_script
 
@@ -24,6 +24,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     is_flat = isinstance(data, dict) and not deployments.is_document(data)
     if is_flat and not any(isinstance(value, dict) for value in data.values()):
         data = pairs.tidied(data)
+        data = data if sillytavern.is_document(data) else pairs.translated(data, wanted.engine)
     return documents.read(data, wanted, Format.NAMES)
 
 

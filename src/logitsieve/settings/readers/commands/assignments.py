@@ -12,7 +12,8 @@ _NAME = re.compile(r"(?:\$(?:env:)?)?([A-Za-z_]\w*+)(\+?)=", re.IGNORECASE)
 class Assignment(NamedTuple):
     name: str
     appends: bool
-    value: list[Part]
+    value: list[Part] | None
+    """None if the variable is only exported."""
     items: list[list[Part]] | None = None
     """An array's words."""
     exports: bool = False
@@ -36,9 +37,14 @@ def in_command(command: Command) -> list[Assignment] | None:
         return [array._replace(value=[], items=words[1:])]
     if first.lower() not in _DECLARATIONS:
         found = list(map(_split, words))
-        return [one for one in found if one] if all(found) else None
-    declared = (Assignment("", False, word) if word[0].expands else _split(word) for word in words)
-    return [one._replace(exports=first == "export") for one in declared if one]
+        exports = first.lower() == "set" or first.lower().startswith(
+            "$env:"
+        )  # In cmd, and in PowerShell.
+        return [one._replace(exports=exports) for one in found if one] if all(found) else None
+    exports = first == "export" or (second.startswith("-") and "x" in second)
+    declared = [Assignment("", False, word) if word[0].expands else _split(word) for word in words]
+    named = (Assignment(text_of(word), False, None) for word in words if exports)
+    return [one._replace(exports=exports) for one in (*declared, *named) if one]
 
 
 def _spaced(words: list[list[Part]]) -> list[Part]:

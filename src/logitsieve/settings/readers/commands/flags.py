@@ -99,6 +99,7 @@ OTHER_SWITCHES = set(
     --log-timestamps --no-log-timestamps --spec-draft-cpu-moe -cmoed --cpu-moe-draft
     --spec-draft-backend-sampling --no-spec-draft-backend-sampling --mlock --mmap --no-mmap -dio
     --direct-io -ndio --no-direct-io --license -ins --instruct -cml --chatml --memory-f32 --low-vram
+    --mul-mat-q
     --no-mul-mat-q -nommq --log-enable --log-new --log-append --random-prompt
     --slots-endpoint-disable --dump-kv-cache -dkvc --embd-gemma-default --spec-default -fmoe -rtr
     --run-time-repack --nobrowser --server""".split()

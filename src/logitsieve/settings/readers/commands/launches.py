@@ -51,7 +51,7 @@ def read(
     if requests:
         known = Guess(server.engine, "it follows that server's command", True) if server else None
         source = curl.read(requests[0], wanted.engine, known)
-        _lay_over(source, server)
+        lay_over(source, server)
     assert source
     source.findings += findings
     for request in requests[1:]:
@@ -98,7 +98,7 @@ def _server(launch: Launch, wanted: Wanted) -> Source:
     return source
 
 
-def _lay_over(request: Source, server: Source | None) -> None:
+def lay_over(request: Source, server: Source | None) -> None:
     request.beneath = server
     if server and server.engine == "sglang" and request.openai_style:
         for name in [name for name in server.entries if name in _SGLANG_FILLS]:

@@ -82,12 +82,18 @@ def take_flags(source: Source, words: list[Word], has_operands: bool = False) ->
             source.unread(f"{written} {value}", "the file is not in the text: give the file itself")
         elif flag == "--override-kv" and re.search("sampling|suppress", value):
             source.unread(f"{written} {value}", "it changes the model's own sampling settings")
+        elif flag.endswith(("ui-config", "ui-config-file")) and _may_set_defaults(flag, value):
+            source.unread(f"{written} {value}", "the web page sends these with each request")
         elif not flags.is_known(flag):
             strange.append(written)
     for written in list(dict.fromkeys(strange))[:MOST_NOTES]:
         near = closest(written, [*flags.SAMPLING, *flags.SWITCHES], cutoff=0.75)
         hint = f"did you mean {near}?" if near else "if it is about something else, leave it out"
         source.unread(written, f"llama.cpp has no such sampling flag; {hint}")
+
+
+def _may_set_defaults(flag: str, value: Word) -> bool:
+    return flag.endswith("file") or any(leftovers.mentions(value))
 
 
 def _options(
@@ -118,7 +124,9 @@ def _account_for(source: Source, word: Word, before: str, has_operands: bool) ->
     may_be_a_value = before in flags.MAY_HAVE_A_VALUE or before == "--control-vector-layer-range"
     if word.unknown:
         source.unread(word.unknown, "its value is not in the text, and could be more flags")
-    elif not word or has_operands or not flags.is_known(before):  # That flag is reported itself.
+    elif (
+        not word.strip() or has_operands or not flags.is_known(before)
+    ):  # That flag is reported itself.
         return
     elif not (may_be_a_value and _OPTIONAL_VALUE.fullmatch(word.lower())):
         source.unread(word, "it is neither a flag nor a flag's value, so llama.cpp would refuse it")

@@ -2,6 +2,7 @@
 
 import re
 
+from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import leftovers
 from logitsieve.settings.readers.commands import (
     assignments,
@@ -52,7 +53,15 @@ def start(text: str) -> int | None:
 def read(text: str, start: int, wanted: Wanted) -> Source:
     script, scope = Script(), Scope()
     script.run(text[start:], scope)
-    return script.result(scope, wanted)
+    source = script.result(scope, wanted)
+    for name in script.unexported(scope):
+        if text.lstrip().startswith("#!"):
+            source.unread(name, "the script does not export it, so llama.cpp may never see it")
+        else:  # The lines may come from a file of variables.
+            source.note(
+                Topic.ASSUMED, name, "it is taken as exported; else llama.cpp never sees it"
+            )
+    return source
 
 
 def _commands(text: str) -> list[Command]:
@@ -68,7 +77,7 @@ class Script:
         self._rest = Source(Format.COMMAND_LINE)
         self._set_at: dict[str, int] = {}
         """For each variable that looks like a setting, how many launches came before it."""
-        self._budget, self._depth = 2 * MAX_SETTINGS_BYTES, 0
+        self._budget, self._depth, self._exports_all = 2 * MAX_SETTINGS_BYTES, 0, False
 
     def starts_an_engine(self, scope: Scope) -> bool:
         has_variables = any(name.startswith(llama.PREFIX) for name in scope.variables)
@@ -76,6 +85,11 @@ class Script:
 
     def result(self, scope: Scope, wanted: Wanted) -> Source:
         return launches.read(self._launches, scope, self._set_at, self._rest.findings, wanted)
+
+    def unexported(self, scope: Scope) -> list[str]:
+        """The settings that a command was given by a plain assignment before it."""
+        names = filter(llama.setting_of, scope.variables.keys() - scope.exported)
+        return sorted(name for name in names if self._launches and scope.variables[name])
 
     def spend(self, size: int) -> None:
         self._budget -= size
@@ -87,7 +101,8 @@ class Script:
 
     def split(self, text: str) -> list[Word]:
         """The words of a command that no shell runs, though it may start one."""
-        words = [word for command in _commands(text.replace("\n", " ")) for word in command.words]
+        text = re.sub(r"(?<!\S)#", r"\\#", text.replace("\n", " "))  # Here it begins no comment.
+        words = [word for command in _commands(text) for word in command.words]
         return [word for parts in words for word in self._expand(parts, Scope())]
 
     def _expand(self, parts: list[Part], scope: Scope, splits: bool = True) -> list[Word]:
@@ -117,6 +132,10 @@ class Script:
             if head in _LEADS and len(command.words) > 1:
                 del command.words[0]
             is_conditional = command.after == "||" or (command.after == "&&" and may_fail)
+            if command.comment:
+                why = "a shell ends the command at this comment, and loses the flags after it"
+                self._rest.unread(command.comment, why)
+            self._exports_all = self._exports_all or bool(re.match(r"set -\w*a", command.text))
             found = assignments.in_command(command)
             for one in found or ():
                 self._assignment(one, scope, not (open_blocks or is_conditional))
@@ -127,7 +146,9 @@ class Script:
 
     def _assignment(self, one: Assignment, scope: Scope, is_certain: bool) -> None:
         name = one.name
-        if not name:
+        if one.value is None:
+            scope.exported.add(name)
+        elif not name:
             scope.forget(text_of(one.value))
         elif not is_certain:
             self.assign(scope, name, Word.holding(f"${name}", f"${name}"))
@@ -136,7 +157,8 @@ class Script:
             scope.arrays[name] = earlier + [w for p in one.items for w in self._expand(p, scope)]
         else:
             parts = [Part(f"${name}", expands=True)] * one.appends + one.value
-            self.assign(scope, name, self._expand(parts, scope, splits=False)[0], one.exports)
+            exports = one.exports or self._exports_all
+            self.assign(scope, name, self._expand(parts, scope, splits=False)[0], exports)
 
     def _command(self, command: Command, scope: Scope) -> None:
         words = [word for parts in command.words for word in self._expand(parts, scope)]

@@ -56,6 +56,8 @@ class Command:
     """The operator that joins it to the command before, if any."""
     stdin: list[Part] | None = None
     lines: list[str] = field(default_factory=list)
+    comment: str = ""
+    """One that stands among its continued lines."""
 
     @property
     def text(self) -> str:
@@ -218,6 +220,8 @@ def commands(text: str) -> list[Command]:
             and not command.after
             and FLAG.match("".join(p.text for p in command.words[0][:2]))
         ):
+            if cut := re.search(r"\\[ \t]*+\n?[ \t]*+(#.*)\s*\Z", found[-1].lines[-1]):
+                found[-1].comment = cut[1]
             found[-1].words += command.words
             found[-1].lines += command.lines
             found[-1].stdin = command.stdin or found[-1].stdin
