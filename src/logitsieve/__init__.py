@@ -1,6 +1,7 @@
 """Turn a language model's logits into the next token: exactly, quickly and reproducibly."""
 
 from logitsieve import classic
+from logitsieve.along import Scored, Verified, score, verify
 from logitsieve.chain import Chain, Context, Stage
 from logitsieve.core.results import Draw
 from logitsieve.core.tokenizer import resolve_text
@@ -26,8 +27,9 @@ from logitsieve.syntax import parse
 __version__ = "0.1.0"
 __all__ = [
     "Audit", "Chain", "Context", "Conversion", "Draw", "Explanation", "PreparedBatch", "Sampler",
-    "Settings", "Stage", "audit", "classic", "convert", "draw", "explain", "load_settings",
-    "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample",
+    "Scored", "Settings", "Stage", "Verified", "audit", "classic", "convert", "draw", "explain",
+    "load_settings", "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample",
+    "score", "verify",
 ]  # fmt: skip
 
 # Type checkers know the stages by the imports above. A new one is public without being listed.

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from logitsieve.along.texts import Texts
 from logitsieve.backends.dispatch import backend_for, check_name
 from logitsieve.backends.single_row import FAST, try_pick
 from logitsieve.chain import Chain
@@ -17,7 +18,7 @@ from logitsieve.core.plan import plan_for
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw, wants_flags
 from logitsieve.explaining import Explanation, explain_request
-from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_top
+from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_flag, checked_top
 from logitsieve.stages.parameters import Count
 from logitsieve.support.limits import MAX_VOCABULARY
 from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned, take_format_1_history
@@ -125,7 +126,15 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).sample(request)
 
-    def draw(self, logits: Any, *, mask: Any = None, negative: Any = None, top: int = 0) -> Draw:
+    def draw(
+        self,
+        logits: Any,
+        *,
+        mask: Any = None,
+        negative: Any = None,
+        top: int = 0,
+        kept: bool = False,
+    ) -> Draw:
         """Draw and record a token for each row, and return a `Draw` with its log-probabilities.
 
         Args:
@@ -133,9 +142,52 @@ class Sampler(Versioned):
             mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
             negative: The negative prompt's logits, for `Guidance`.
             top: How many of the likeliest tokens after the chain to report as well.
+            kept: Whether to report the ids of all the survivors, for `score`.
         """
         request = self._request(logits, mask, negative)
-        return backend_for(request).draw(request, checked_top(top))
+        return backend_for(request).draw(request, checked_top(top), checked_flag("kept", kept))
+
+    def verify(
+        self, logits: Any, drafts: Any, *, mask: Any = None, negative: Any = None
+    ) -> list[int]:
+        """Draw and record the tokens of one sequence, up to the first that differs from its draft.
+
+        If it fails, nothing is recorded.
+
+        Args:
+            logits: The model's logits with shape `(k + 1, V)`: before each draft, and after the
+                last one.
+            drafts: The k guessed token ids.
+            mask: The tokens allowed, in one row for all positions or in a row for each.
+            negative: The negative prompt's logits, in one row for all positions or a row for each.
+
+        Returns:
+            From 1 to k + 1 tokens, the same that calling the sampler on each row would give. With
+                `on_invalid="flag"`, the last is -1 if its row could not be sampled.
+        """
+        texts = Texts(Request(logits, self._chain, self._backend, negative=negative))
+        if texts.size != 1 or not texts.length:
+            raise ValueError(
+                "Sampler.verify takes one sequence, with logits of shape (k + 1, V), not "
+                f"{tuple(texts.logits.shape)}; logitsieve.verify takes a batch"
+            )
+        texts.read_mask(mask, on_host=not getattr(mask, "is_cuda", False))
+        guesses = texts.read_tokens("drafts", drafts, texts.length - 1)[0].tolist()
+        first, tokens = self.step, list[int]()
+        try:
+            for position, draft in enumerate([*guesses, -1]):
+                rows = texts.of_position(position)
+                if isinstance(logits, list | tuple):  # A short list is the reference's to draw.
+                    rows["logits"] = rows["logits"].tolist()
+                with texts.naming(0, position):
+                    token = self(**rows)
+                tokens.append(token if isinstance(token, int) else token.item())
+                if tokens[-1] != draft or draft < 0:
+                    break
+        except BaseException:
+            self.rewind(self.step - first)
+            raise
+        return tokens
 
     def probs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Return the distribution of the next draw. Nothing is recorded.
@@ -217,10 +269,45 @@ class Sampler(Versioned):
         """Take back every step, leaving only the prompt. The seed stays the same."""
         self._history = History(self._history.prompt, self._chain)
 
-    def copy(self) -> Self:
-        """Return an independent sampler with the same seed, history and state."""
+    def select(self, rows: Any) -> None:
+        """Keep, drop, reorder or repeat the rows of the batch, in place.
+
+        A row keeps its chain, history, state and random stream, so it goes on as it would have.
+        Two copies of a row therefore draw the same token from the same logits.
+
+        Args:
+            rows: For each row of the new batch, its index in the present one.
+        """
+        history = self._history.caught_up()
+        sizes = [len(one) for one in (self._chain, history.prompt) if isinstance(one, list)]
+        sizes += [len(one) for one in (self._seed, self._lane) if isinstance(one, np.ndarray)]
+        sizes += [history.size] * bool(history.steps)
+        chosen = arguments.read_rows(rows, min(sizes, default=2**32))
+
+        def selected(value: Any) -> Any:
+            if isinstance(value, list):
+                return [value[row] for row in chosen]
+            return value[chosen] if isinstance(value, np.ndarray) else value
+
+        has_own_lanes = self._lane is None and isinstance(self._seed, int)
+        chain = selected(self._chain)
+        vars(self).update(
+            _chain=chain,
+            _seed=selected(self._seed),
+            _lane=chosen.astype(np.uint64) if has_own_lanes else selected(self._lane),
+            _history=history.selected(chosen.tolist(), chain),
+        )
+
+    def copy(self, *, lane: Any = None) -> Self:
+        """Return an independent sampler with the same seed, history and state.
+
+        Args:
+            lane: Another of the seed's random streams for the copy, or one for each row. With None
+                the copy draws the same tokens as this sampler.
+        """
+        lane = self._lane if lane is None else _own_counters("lane", lane, 32)
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _history=self._history.caught_up().copy())
+        vars(twin).update(vars(self), _lane=lane, _history=self._history.caught_up().copy())
         return twin
 
     __copy__ = copy

@@ -1,10 +1,12 @@
 """The public calls. They keep nothing between calls; `Sampler` does that for you."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from logitsieve.backends.dispatch import backend_for
 from logitsieve.backends.single_row import FAST, try_pick
+from logitsieve.core.arrays import wants_gradient
 from logitsieve.core.plan import ChainLike
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import Draw, wants_flags
@@ -43,8 +45,8 @@ def sample(
             never modified.
         chain: A stage, a chain or its text, or a list with one for each row. The empty chain, `""`,
             samples the model's own distribution.
-        seed: An integer in `[0, 2**64)`, or one for each row. None takes a fresh seed from the
-            operating system, and touches no global generator.
+        seed: An integer in `[0, 2**64)`, or one for each row. None, alone or in a list, takes a
+            fresh seed from the operating system, and touches no global generator.
         step: The position in the seed's random stream: an integer in `[0, 2**32)`, or one for each
             row. By default it is the length of the row's `generated`.
         lane: Which of the seed's independent random streams to use: an integer in `[0, 2**32)`, or
@@ -58,8 +60,9 @@ def sample(
             tuple with a number for each such stage, or a list with a tuple or None for each row.
             None starts them afresh.
         mask: The tokens allowed before the first stage, for all rows or for each. A row is V
-            booleans, or int32 words with token t at bit `t % 32` of word `t // 32`. In a list of
-            rows, None allows every token.
+            booleans, or int32 words with token t at bit `t % 32` of word `t // 32`. If there are
+            too few words, the tokens past them are masked. In a list of rows, None allows every
+            token.
         negative: The negative prompt's logits, for all rows or for each. `Guidance` needs them.
         backend: "cpu" is the Numba kernel, "gpu" the Triton kernels, and "reference" plain NumPy in
             float64. A named backend runs or raises. "auto" takes the GPU for a CUDA tensor, the
@@ -104,6 +107,7 @@ def draw(
     mask: Any = None,
     negative: Any = None,
     top: int = 0,
+    kept: bool = False,
     backend: BackendName = "auto",
     on_invalid: OnInvalid = "raise",
 ) -> Draw:
@@ -123,6 +127,7 @@ def draw(
         mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
         negative: The negative prompt's logits, for `Guidance`.
         top: How many of the likeliest tokens after the chain to report as well.
+        kept: Whether to report the ids of all the survivors, for `score`.
         backend: "auto", "cpu", "gpu" or "reference".
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
 
@@ -140,7 +145,7 @@ def draw(
     request = Request(
         logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
     )
-    return backend_for(request).draw(request, checked_top(top))
+    return backend_for(request).draw(request, checked_top(top), checked_flag("kept", kept))
 
 
 def probs(
@@ -195,7 +200,7 @@ def logprobs(
 ) -> Any:
     """Return the natural logarithm of `probs`, which is `-inf` exactly where a token was removed.
 
-    `sample` describes the arguments in full.
+    The result carries no gradient; `score` gives one. `sample` describes the arguments in full.
 
     Args:
         logits: The model's logits, with shape `(..., V)`.
@@ -217,7 +222,16 @@ def logprobs(
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
     )
+    if wants_gradient(logits):
+        message = "logprobs carries no gradient: use score for that, or else detach the logits"
+        warnings.warn(message, stacklevel=2)
     return backend_for(request).logprobs(request, exponentiate=False)
+
+
+def checked_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+    return value
 
 
 def checked_top(top: int) -> int:

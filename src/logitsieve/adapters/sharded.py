@@ -59,7 +59,7 @@ def sample(
         chain: A stage, a chain or its text, or a list with one for each row.
         group: The `torch.distributed` group, all of whose ranks make this call. None is the default
             group.
-        seed: An integer in `[0, 2**64)`, or one for each row. With None, rank 0 picks one.
+        seed: An integer in `[0, 2**64)`, or one for each row. For a None, rank 0 picks one.
         step: The position in the seed's random stream. By default, the length of `generated`.
         lane: Which of the seed's independent random streams to use, or one for each row.
         prompt: The prompt's token ids, for all rows or for each.
@@ -153,7 +153,7 @@ def _agreed(
             check_name(given.backend)
             request = given._replace(flag=wants_flags(on_invalid))
             whole, against = _stand_in(own, vocabulary), _stand_in(other, vocabulary)
-            seed = 0 if given.seed is None else given.seed
+            seed = _filled(given.seed, 0)
             batch = Batch(request._replace(logits=whole, negative=against, seed=seed))
             mine = mine._replace(fingerprint=_fingerprint(batch, request), seed=fresh_seed() >> 1)
         except Exception as error:
@@ -171,7 +171,7 @@ def _agreed(
         start = 0 if other.shape[-1] == mine.width else sum(widths[: ranks.own])
         rows = as_rows("negative", other.narrow(-1, start, mine.width), shape)
         other = rows.expand(batch.size, -1)
-    seed = reports[0].seed if given.seed is None else given.seed
+    seed = _filled(given.seed, reports[0].seed)
     return request._replace(logits=own, negative=other, seed=seed), batch.plans, widths
 
 
@@ -206,6 +206,16 @@ def _tokens_of_rank_0(request: Request, ranks: _Ranks) -> Any:
     return tokens.new_tensor(reports[0][1:]).reshape(tokens.shape)
 
 
+def _filled(seed: Any, shared: int) -> Any:
+    """With a seed for each None, the same on every rank."""
+    if not isinstance(seed, list | tuple):
+        return shared if seed is None else seed
+    seeds = np.array(seed, object)
+    missing = [place for place, one in enumerate(seeds.flat) if one is None]
+    seeds.flat[missing] = [shared + place for place in missing]
+    return seeds.tolist()
+
+
 def _stand_in(part: Any, vocabulary: int) -> Array | None:
     """Whole rows in shape alone, to check the other arguments against."""
     if part is None:
@@ -232,7 +242,9 @@ def _fingerprint(batch: Batch, request: Request) -> int:
         batch.mask,
         batch.spoiled,
         request.flag,
-        request.seed is None,
+        [one is None for one in np.array(request.seed, object).flat]
+        if isinstance(request.seed, list | tuple)
+        else request.seed is None,
     )
     for row in range(batch.size):
         prompt, generated = of_row(batch.prompt, row), of_row(batch.generated, row)

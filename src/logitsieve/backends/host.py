@@ -10,7 +10,7 @@ from logitsieve.backends import cpu, mixture, reference
 from logitsieve.backends.protocol import TOSS, HostKernel
 from logitsieve.chain import Ids
 from logitsieve.core.arguments import State
-from logitsieve.core.arrays import Array, narrow
+from logitsieve.core.arrays import Array, like_input, narrow, widen
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw, Scores, checked, make_draw, next_states, shaped
@@ -27,20 +27,54 @@ def sample(request: Request) -> Any:
     if history is None or batch.state is None:
         tokens = checked(batch, kernel.pick(batch), request.flag)
     else:
-        tokens, states = advance(kernel, batch, None, request.flag)
+        tokens, states = _advance(kernel, batch, None, request.flag)
     if history is not None:
         history.record(batch.shape, tokens.tolist(), states)
     return shaped(batch, tokens)
 
 
-def draw(request: Request, top: int) -> Draw:
+def draw(request: Request, top: int, kept: bool = False) -> Draw:
     batch = Batch(request)
-    scores = mixture.draw(kernel_for(request, batch), batch, min(top, batch.vocabulary))
+    kernel = kernel_for(request, batch)
+    scores = mixture.draw(kernel, batch, min(top, batch.vocabulary))
     tokens = checked(batch, scores.token, request.flag)
     states = next_states(batch, tokens, scores)
+    sets = [_survivors(kernel, batch.row(i), t) for i, t in enumerate(tokens)] if kept else None
     if request.history is not None:
         request.history.record(batch.shape, tokens.tolist(), states)
-    return make_draw(batch, tokens, scores, states)
+    return make_draw(batch, tokens, scores, states, sets)
+
+
+def _survivors(kernel: HostKernel, row: Batch, token: int) -> Any:
+    """On the side that the coins took. None if they are all the tokens that the logits had."""
+    ids = np.empty(0, np.int32)
+    if token >= 0:
+        ids = np.flatnonzero(kernel.logprobs(row, TOSS)[0] > -np.inf).astype(np.int32)
+        # A row's first few logits nearly always show that some token was removed.
+        for logits in (row.logits[:, : len(ids) + 1], row.logits):
+            if np.count_nonzero(widen(logits) > -np.inf) > len(ids):
+                break
+        else:
+            return None
+    return like_input(ids, row.device)
+
+
+def advance(request: Request, given: Ids | None) -> tuple[Any, Any]:
+    batch = Batch(request)
+    kernel = kernel_for(request, batch)
+    if batch.state is None or not any(batch.state):
+        tokens = checked(batch, kernel.pick(batch), request.flag) if given is None else given
+        states: list[State] = [()] * batch.size
+    else:
+        tokens, states = _advance(kernel, batch, given, request.flag)
+    return tokens, states if batch.shape else states[0]
+
+
+def logprobs_of(request: Request, tokens: Ids) -> Array:
+    batch = Batch(request)
+    found, faults = mixture.logprobs_of(kernel_for(request, batch), batch, tokens)
+    checked(batch, faults, flag=False)
+    return found
 
 
 def logprobs(request: Request, exponentiate: bool) -> Any:
@@ -58,11 +92,11 @@ def accept(request: Request, given: Array) -> None:
     assert history is not None
     tokens = history.checked_tokens(given, batch.shape, request.flag)
     if batch.state is not None:
-        _, states = advance(kernel_for(request, batch), batch, np.maximum(tokens, 0), request.flag)
+        _, states = _advance(kernel_for(request, batch), batch, np.maximum(tokens, 0), request.flag)
     history.record(batch.shape, tokens.tolist(), states)
 
 
-def advance(
+def _advance(
     kernel: HostKernel, batch: Batch, tokens: Ids | None, flag: bool
 ) -> tuple[Ids, list[State]]:
     """These tokens, or drawn ones if None, and the feedback states after them."""

@@ -44,16 +44,25 @@ def logprobs(kernel: HostKernel, batch: Batch) -> tuple[Array, Ids]:
     return np.minimum(total, 0.0), faults
 
 
+def logprobs_of(kernel: HostKernel, batch: Batch, tokens: Ids) -> tuple[Floats, Ids]:
+    """One token's in each row, and the row's fault. A faulty branch adds nothing."""
+    if not _has_branches(batch):
+        scores = kernel.score(batch, 0, tokens, 0)
+        return scores.logprob, scores.token
+    total, faults = np.full(batch.size, -np.inf), np.zeros(batch.size, np.int64)
+    for coins, log_weights in _branches(batch):
+        part = kernel.score(batch, 0, tokens, coins)
+        total = np.logaddexp(total, np.where(part.token < 0, -np.inf, part.logprob) + log_weights)
+        faults = np.where((faults >= 0) & (log_weights > -np.inf), part.token, faults)
+    return np.minimum(total, 0.0), faults
+
+
 def draw(kernel: HostKernel, batch: Batch, top: int) -> Scores:
     """Draw on the branch that the coins choose, and report probabilities under all branches."""
     if not _has_branches(batch):
         return kernel.score(batch, top, None, TOSS, raw=True)
     scores = kernel.score(batch, 0, None, TOSS, raw=True)
-    tokens, total = np.maximum(scores.token, 0), np.full(batch.size, -np.inf)
-    for coins, log_weights in _branches(batch):
-        part = kernel.score(batch, 0, tokens, coins)
-        total = np.logaddexp(total, np.where(part.token < 0, -np.inf, part.logprob) + log_weights)
-    scores = scores._replace(logprob=np.minimum(total, 0.0))
+    scores = scores._replace(logprob=logprobs_of(kernel, batch, np.maximum(scores.token, 0))[0])
     if not top:
         return scores
     rows, _ = logprobs(kernel, batch)

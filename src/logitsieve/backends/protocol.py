@@ -15,15 +15,24 @@ TOSS = -1
 class Backend(Protocol):
     """All that the public calls know of a backend. `host.py` is one, and `gpu/calls.py` another.
 
-    Results have the kind and device of the logits. If the request has a history, the calls other
-    than `logprobs` record a step in it.
+    Results have the kind and device of the logits. If the request has a history, `sample`, `draw`
+    and `accept` record a step in it.
     """
 
     def sample(self, request: Request) -> Any:
         """Draw a token for each row."""
 
-    def draw(self, request: Request, top: int) -> Draw:
-        """Draw, and describe each token and the `top` likeliest."""
+    def draw(self, request: Request, top: int, kept: bool = False) -> Draw:
+        """Draw, and describe each token, the `top` likeliest, and the survivors if `kept`."""
+
+    def advance(self, request: Request, given: Ids | None) -> tuple[Any, Any]:
+        """These tokens, or drawn ones if None, and the state after them as `draw` gives it.
+
+        The request has no history. The tokens are flat, and stay wherever the backend works.
+        """
+
+    def logprobs_of(self, request: Request, tokens: Ids) -> Array:
+        """The log-probability of one token in each row, on the host."""
 
     def logprobs(self, request: Request, exponentiate: bool) -> Any:
         """Whole rows of log-probabilities, or of probabilities."""

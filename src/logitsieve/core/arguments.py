@@ -52,7 +52,9 @@ def read_counters(name: str, value: Any, bits: int, shape: Shape) -> int | Array
     # Python's integers are kept as objects, since NumPy turns a mix of sizes into floats.
     values = np.array(value, object) if isinstance(value, list | tuple) else to_numpy(value, name)
     if values.dtype.kind not in "iu":
-        exact = [_counter(name, item, bits) for item in values.ravel().tolist()]
+        items = values.ravel().tolist()
+        items = [fresh_seed() if name == "seed" and item is None else item for item in items]
+        exact = [_counter(name, item, bits) for item in items]
         values = np.array(exact, np.uint64).reshape(values.shape)
     elif values.size:
         _counter(name, int(values.min()), bits)
@@ -141,6 +143,16 @@ def check_ids(name: str, ids: _History, vocabulary: int) -> _History:
     return ids
 
 
+def read_rows(rows: Any, size: int) -> Ids:
+    """Indices into a batch."""
+    table = to_numpy(rows, "rows")
+    if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+        raise TypeError(f"rows must be a list of row indices, not {rows!r:.60}")
+    if outside := [row for row in table.tolist() if not 0 <= row < size]:
+        raise ValueError(f"rows holds the index {outside[0]}, outside [0, {size})")
+    return table.astype(np.int64)
+
+
 def bad_id_error(name: str, token: int, vocabulary: int) -> ValueError:
     hint = "; -1 is padding only in a 2-D array or tensor" if token == PADDING else ""
     return ValueError(f"{name} holds the token id {token}, outside [0, {vocabulary}){hint}")
@@ -166,10 +178,12 @@ def mask_rows(table: _Table, packed: bool, shape: Shape, vocabulary: int) -> _Ta
     words = -(-vocabulary // 32)
     if not packed and str(table.dtype) not in ("bool", "torch.bool"):
         raise TypeError(f"mask must hold booleans, or bits packed in int32, not {table.dtype}")
-    if table.shape[-1:] != (words if packed else vocabulary,):
+    # A grammar's mask covers the tokenizer, and a model may have more logits than that.
+    is_narrow = packed and table.ndim and 0 < table.shape[-1] < words
+    if table.shape[-1:] != (words if packed else vocabulary,) and not is_narrow:
         raise ValueError(
             f"mask has shape {tuple(table.shape)}, but a row of {vocabulary} tokens needs "
-            f"{vocabulary} booleans or {words} int32 words"
+            f"{vocabulary} booleans or at most {words} int32 words"
         )
     return as_rows("mask", table, shape)
 
@@ -186,6 +200,10 @@ def read_mask(mask: Any, shape: Shape, vocabulary: int) -> Array:
     table: Array = to_numpy(mask, "mask")
     packed = table.dtype.kind in "iu" and table.itemsize == 4
     table = mask_rows(table, packed, shape, vocabulary)
+    if packed and table.shape[1] < words:
+        whole = np.zeros((len(table), words), np.uint32)
+        whole[:, : table.shape[1]] = table
+        return whole
     if packed:
         return table.astype(np.uint32, order="C")
     bits = np.zeros((len(table), 4 * words), np.uint8)

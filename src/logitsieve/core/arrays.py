@@ -22,6 +22,10 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def wants_gradient(value: Any) -> bool:
+    return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def to_numpy(value: Any, name: str) -> Array:
     """An array of any values; a view, where the data is already on the host."""
     if is_tensor(value):

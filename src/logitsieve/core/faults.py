@@ -52,6 +52,20 @@ class CallShape(Protocol):
     plan: Plan | list[Plan]
 
 
+class RowError(ValueError):
+    """A row that cannot be sampled. A caller that has cut up its rows can name it afresh."""
+
+    row: int
+    cause: str
+
+
+def row_error(row: int, cause: Fault | str, where: str = "") -> RowError:
+    words = _CAUSES[cause] if isinstance(cause, Fault) else cause
+    error = RowError(f"row {row}{where}: {words}")
+    error.row, error.cause = row, words
+    return error
+
+
 def fault_error(batch: CallShape, row: int, token: int) -> ValueError:
     index, fault = divmod(-token, FAULTS)
     cause = _CAUSES[Fault(fault)]
@@ -62,4 +76,4 @@ def fault_error(batch: CallShape, row: int, token: int) -> ValueError:
         brief = text if len(text) <= 80 else f"{text[:76]}...)"
         cause = cause.format(stage=f"stage {index + 1}, {brief}")
     place = tuple(map(int, np.unravel_index(row, batch.shape))) if len(batch.shape) > 1 else None
-    return ValueError(f"row {row}{f' at {place}' if place else ''}: {cause}")
+    return row_error(row, cause, f" at {place}" if place else "")

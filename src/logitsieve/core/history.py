@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -185,6 +186,23 @@ class History:
         twin._counts, twin.device = {}, None
         twin._tokens = [self.generated(row).copy() for row in range(self.size)]
         return twin
+
+    def selected(self, rows: list[int], chain: Chain | list[Chain]) -> "History":
+        """A new history of these rows, whose chain is `chain`."""
+        prompt = (
+            [self.prompt[row] for row in rows] if isinstance(self.prompt, list) else self.prompt
+        )
+        chosen = History(prompt, chain)
+        if self.steps:
+            plain, places = self.to_plain(), defaultdict(list)
+            for place, row in enumerate(rows):
+                places[row].append(place)
+            columns = [n for row in rows for n in range(self._bounds[row], self._bounds[row + 1])]
+            plain["shape"], plain["states"] = (len(rows),), plain["states"][:, columns]
+            plain["generated"] = [plain["generated"][row] for row in rows]
+            plain["skips"] = [(step, at) for step, row in plain["skips"] for at in places[row]]
+            chosen.restore(plain)
+        return chosen
 
     def to_plain(self) -> dict[str, Any]:
         """Lists and new arrays. `skips` has the step and row of each token that was not given."""

@@ -31,6 +31,9 @@ class Draw(Versioned):
         top_tokens: With `top=n`, the ids of the `min(n, V)` likeliest tokens after the chain, best
             first, padded with -1 if fewer are left. Otherwise None.
         top_logprobs: The log-probabilities of `top_tokens`, padded with `-inf`, or None.
+        kept: With `kept=True`, the ids of the survivors as ascending int32, or None if the mask and
+            the chain removed nothing. For a batch it is a list with one of these for each row, and
+            a flagged row has no ids. `score` takes them as its `kept`.
     """
 
     token: Any
@@ -39,6 +42,7 @@ class Draw(Versioned):
     state: Any
     top_tokens: Any = None
     top_logprobs: Any = None
+    kept: Any = None
 
 
 class Scores(NamedTuple):
@@ -108,7 +112,7 @@ def next_states(batch: Batch, tokens: Ids, scores: Scores) -> list[State]:
     return states
 
 
-def make_draw(batch: Batch, tokens: Ids, scores: Scores, states: list[State]) -> Draw:
+def make_draw(batch: Batch, tokens: Ids, scores: Scores, states: list[State], kept: Any) -> Draw:
     flagged = tokens < 0
 
     def numbers(values: Array) -> Any:
@@ -127,4 +131,5 @@ def make_draw(batch: Batch, tokens: Ids, scores: Scores, states: list[State]) ->
         states if batch.shape else states[0],
         top_tokens,
         top_logprobs,
+        kept if batch.shape or kept is None else kept[0],
     )

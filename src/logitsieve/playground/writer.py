@@ -8,17 +8,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache
 
+from logitsieve.along.walk import Walk
 from logitsieve.chain import Chain, Stage
 from logitsieve.core.arguments import State
 from logitsieve.core.plan import plan_for
+from logitsieve.core.request import Request
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import explain
 from logitsieve.generation import Model
 from logitsieve.playground.charts import charts_of
 from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place, TextError
-from logitsieve.playground.replay import replay
 from logitsieve.playground.rows import Ids, LogitsCache
 from logitsieve.sampling import logprobs, sample
 from logitsieve.syntax import parse
@@ -107,8 +109,13 @@ class Writer:
         shared = sum(itertools.takewhile(bool, map(operator.eq, tokens, place.tokens)))
         states = states[: shared + 1]
         if shared < len(place.tokens):
-            rows, prompt = functools.partial(self._logits, place, chain), self._prompt(place)
-            states += replay(chain, place.seed, prompt, place.tokens, rows, shared, states[-1])
+            prompt = np.array(self._prompt(place))
+            start = Request(None, chain, seed=place.seed, prompt=prompt, state=states[-1])
+            walk = Walk.along(start, np.array(place.tokens))
+            for position in range(shared, len(place.tokens)):
+                rows = self._logits(place, chain, place.tokens[:position])
+                walk.advance(walk.at(position, **rows), place.tokens[position])
+                states.append(walk.state)
             with self._lock:
                 self._replays[key] = place.tokens, states
         return states[-1]

@@ -13,7 +13,8 @@ from logitsieve.backends.gpu.device_history import DeviceHistory, trimmed
 from logitsieve.backends.gpu.encoding import RULES as RULES
 from logitsieve.backends.gpu.launch_arguments import check_on_host, launch_arguments
 from logitsieve.backends.gpu.rows import DeviceRows, device_for
-from logitsieve.core.arrays import Array
+from logitsieve.chain import Ids
+from logitsieve.core.arrays import Array, to_numpy
 from logitsieve.core.plan import read_plans
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw
@@ -24,9 +25,20 @@ def sample(request: Request) -> Any:
         return call.sample()
 
 
-def draw(request: Request, top: int) -> Draw:
+def draw(request: Request, top: int, kept: bool = False) -> Draw:
     with _call(request) as call:
-        return call.draw(top)
+        return call.draw(top, kept)
+
+
+def advance(request: Request, given: Ids | None) -> tuple[Any, Any]:
+    with _call(request) as call:
+        return call.advance(None if given is None else transfer.send(given, call.rows.device))
+
+
+def logprobs_of(request: Request, tokens: Ids) -> Array:
+    with _call(request) as call:
+        columns = transfer.send(tokens, call.rows.device)[:, None]
+        return to_numpy(call.logprobs().gather(1, columns)[:, 0], "logprobs")
 
 
 def logprobs(request: Request, exponentiate: bool) -> Any:

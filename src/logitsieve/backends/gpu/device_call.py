@@ -12,6 +12,7 @@ from logitsieve.backends.gpu.kernels.layout import Results
 from logitsieve.backends.gpu.launch import ACCEPT, DRAW, PICK, ROWS, LaunchArguments, launch
 from logitsieve.backends.gpu.launch_arguments import state_lengths
 from logitsieve.backends.gpu.rows import DeviceRows
+from logitsieve.backends.gpu.survivors import survivors
 from logitsieve.core.arguments import of_row
 from logitsieve.core.device_state import DeviceState
 from logitsieve.core.faults import Fault, fault_error
@@ -43,21 +44,28 @@ class DeviceCall:
     def states_after(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._checked(launch(self.rows, self.arguments, ACCEPT, tokens=tokens)).state
 
+    def advance(self, tokens: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        mode = PICK if tokens is None else ACCEPT
+        results = self._checked(launch(self.rows, self.arguments, mode, tokens=tokens))
+        return results.tokens, self._state(results)
+
+    def _state(self, results: Results) -> Any:
+        rows = self.rows
+        if not any(lengths := state_lengths(self.plan, rows.size)):
+            return [()] * rows.size if rows.shape else ()
+        on_device = DeviceState(results.state, lengths, bool(rows.shape))
+        return on_device if self._flag else on_device.to_host()
+
     def logprobs(self) -> torch.Tensor:
         results = self._checked(launch(self.rows, self.arguments, ROWS), always=True)
         return self.rows.narrowed(results.logprobs)
 
-    def draw(self, top: int) -> Draw:
+    def draw(self, top: int, kept: bool = False) -> Draw:
         rows, top = self.rows, min(top, self.vocabulary)
         results = self._checked(launch(rows, self.arguments, DRAW, top))
         best = self._best(results, top) if top else None
-        state = None
-        if self.plan:
-            lengths = state_lengths(self.plan, rows.size)
-            state = [()] * rows.size if rows.shape else ()
-            if any(lengths):
-                on_device = DeviceState(results.state, lengths, bool(rows.shape))
-                state = on_device if self._flag else on_device.to_host()
+        state = self._state(results) if self.plan else None
+        sets = survivors(rows, self.plan, self.arguments, results.tokens) if kept else None
         logprobs = rows.narrowed(results.logprobs)
         self._record(results)
         return Draw(
@@ -67,6 +75,7 @@ class DeviceCall:
             state,
             None if best is None else rows.shaped(best[0]),
             None if best is None else rows.shaped(rows.narrowed(best[1])),
+            sets if rows.shape or sets is None else sets[0],
         )
 
     def _best(self, results: Results, top: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,5 +1,6 @@
 """A request as the kernels take it. Host values are checked here, and tensors by the kernels."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any
@@ -16,7 +17,7 @@ from logitsieve.backends.gpu.launch import LaunchArguments
 from logitsieve.backends.gpu.rows import DeviceRows, row_stride
 from logitsieve.chain import Floats
 from logitsieve.core import arguments
-from logitsieve.core.arguments import PADDING, State, fresh_seed, of_row
+from logitsieve.core.arguments import PADDING, Shape, State, fresh_seed, of_row
 from logitsieve.core.arrays import is_tensor
 from logitsieve.core.device_state import DeviceState
 from logitsieve.core.plan import Plan
@@ -64,10 +65,20 @@ def launch_arguments(
     return LaunchArguments(requests, capacity, history.shape[1], is_signed)
 
 
+def with_programs(given: LaunchArguments, plans: list[Plan]) -> LaunchArguments:
+    """The same requests, with other chains that need no more room."""
+    device = given.requests.programs.device
+    programs, starts, _ = _programs(plans, device)
+    column = transfer.constant(np.array(starts, np.int64), device)
+    return dataclasses.replace(
+        given, requests=given.requests._replace(programs=programs, starts=column)
+    )
+
+
 def check_on_host(rows: DeviceRows, request: Request) -> None:
     """A kernel found something out of range in a tensor. Find it again, to name it."""
     for name in ("prompt", "generated"):
-        _host_history(name, getattr(request, name), rows)
+        _host_history(name, getattr(request, name), rows.shape, rows.vocabulary)
     for name, bits in _BITS.items():
         if getattr(request, name) is not None:
             arguments.read_counters(name, getattr(request, name), bits, rows.shape)
@@ -92,7 +103,10 @@ def _history(
     rows: DeviceRows, request: Request, capacity: Capacity, zeros: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each row's tokens with no padding between them, and the lengths of its two parts."""
-    parts = [_padded_ids(name, getattr(request, name), rows) for name in ("prompt", "generated")]
+    parts = [
+        padded_ids(name, getattr(request, name), rows.shape, rows.vocabulary, rows.device)
+        for name in ("prompt", "generated")
+    ]
     width = sum(ids.shape[-1] for ids in parts if ids is not None) * capacity.reads_history
     history = zeros.new_empty((rows.size, max(width, 1)), dtype=torch.int32)
     if parts[0] is parts[1] is None:
@@ -108,25 +122,25 @@ def _history(
     return history, lengths[0], lengths[1]
 
 
-def _padded_ids(name: str, value: Any, rows: DeviceRows) -> torch.Tensor | None:
+def padded_ids(
+    name: str, value: Any, shape: Shape, vocabulary: int, device: torch.device
+) -> torch.Tensor | None:
     """One line for all rows, or a table with a padded line for each; None for no ids."""
     if is_tensor(value) and value.ndim and value.numel() and transfer.holds_integers(value):
-        ids = transfer.moved(value, rows.device)
+        ids = transfer.moved(value, device)
         if ids.dtype == torch.uint64:  # So that a huge id cannot wrap round to the padding value.
             ids = ids.view(torch.int64).masked_fill(ids.view(torch.int64) < 0, 2**62)
         elif ids.dtype != torch.int32:
             ids = ids.to(torch.int64)
         if ids.ndim > 1:
-            ids = arguments.one_for_each(name, ids.reshape(-1, ids.shape[-1]), rows.shape)
+            ids = arguments.one_for_each(name, ids.reshape(-1, ids.shape[-1]), shape)
         return ids if ids.stride(-1) == 1 else ids.contiguous()
-    table = _host_history(name, value, rows)
-    return transfer.constant(table, rows.device) if table.size else None
+    table = _host_history(name, value, shape, vocabulary)
+    return transfer.constant(table, device) if table.size else None
 
 
-def _host_history(name: str, value: Any, rows: DeviceRows) -> Any:
-    lines = arguments.check_ids(
-        name, arguments.read_history(name, value, rows.shape), rows.vocabulary
-    )
+def _host_history(name: str, value: Any, shape: Shape, vocabulary: int) -> Any:
+    lines = arguments.check_ids(name, arguments.read_history(name, value, shape), vocabulary)
     if not isinstance(lines, list):
         return lines
     table = np.full((len(lines), max(map(len, lines))), PADDING, np.int32)

@@ -59,9 +59,10 @@ class DeviceRows:
         packed = mask.dtype in (torch.int32, torch.uint32)
         table = arguments.mask_rows(mask, packed, self.shape, self.vocabulary)
         table = _with_unit_stride(transfer.moved(table, self.device))
-        if packed:
-            return table.view(torch.int32)
         width = triton.cdiv(self.vocabulary, 32)
+        if packed:
+            table, missing = table.view(torch.int32), width - table.shape[1]
+            return torch.nn.functional.pad(table, (0, missing)) if missing else table
         bits = table.new_empty((len(table), width), dtype=torch.int32)
         grid = (len(table), triton.cdiv(self.vocabulary, 4 * int(CHUNK)))
         pack_mask[grid](table.view(torch.uint8), row_stride(table), self.vocabulary, bits, **EXACT)
@@ -76,7 +77,9 @@ class DeviceRows:
 
     def shaped(self, values: torch.Tensor) -> Any:
         """Give values with one entry for each row the caller's leading axes, kind and device."""
-        values = values.reshape(self.shape + tuple(values.shape[1:]))
+        return self.at_home(values.reshape(self.shape + tuple(values.shape[1:])))
+
+    def at_home(self, values: torch.Tensor) -> Any:
         if self._home is not None:
             return values.to(self._home)
         return values.numpy(force=True) if values.ndim else values.item()

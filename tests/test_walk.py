@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import logitsieve as ls
+from logitsieve.along.walk import Walk
 from logitsieve.core.plan import plan_for
-from logitsieve.playground.replay import replay
+from logitsieve.core.request import Request
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ from logitsieve.playground.replay import replay
     ],
 )
 @pytest.mark.parametrize("start", [0, 17])
-def test_a_replay_passes_through_the_states_of_a_sampler(text, start):
+def test_a_walk_passes_through_the_states_of_a_sampler(text, start):
     chain, prompt, random = ls.parse(text), (1, 2, 3), np.random.default_rng(0)
     rows = random.normal(0, 2, (40, 2, 50)).astype(np.float32)
     names = ["logits", "negative"] if "Guidance" in text else ["logits"]
@@ -32,5 +33,8 @@ def test_a_replay_passes_through_the_states_of_a_sampler(text, start):
         states.append(sampler.state)
 
     assert 5 < len(set(states)) < len(states)
-    found = replay(chain, 5, prompt, tokens, logits_after, start, states[start])
-    assert list(found) == states[start + 1 :]
+    request = Request(None, chain, seed=5, prompt=prompt, state=states[start])
+    walk = Walk.along(request, np.array(tokens))
+    for step in range(start, len(tokens)):
+        walk.advance(walk.at(step, **logits_after(tokens[:step])), tokens[step])
+        assert walk.state == states[step + 1]

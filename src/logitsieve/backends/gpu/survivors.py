@@ -1,0 +1,48 @@
+"""The survivors of a draw. Their number is not known in advance, so this waits for the device."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from logitsieve import stream
+from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.launch import ROWS, LaunchArguments, launch
+from logitsieve.backends.gpu.launch_arguments import with_programs
+from logitsieve.backends.gpu.rows import DeviceRows
+from logitsieve.chain import Chain
+from logitsieve.core.arguments import of_row
+from logitsieve.core.plan import Plan, plan_for
+from logitsieve.stages.rank import XTC
+
+
+def survivors(
+    rows: DeviceRows, plan: Plan | list[Plan], arguments: LaunchArguments, tokens: torch.Tensor
+) -> list[Any]:
+    """For each row its ids, or None if they are all the tokens that its logits had."""
+    if transfer.is_capturing(rows.device):
+        raise RuntimeError("a CUDA graph cannot hold kept=True, whose results vary in size")
+    plans = [of_row(plan, row) for row in range(rows.size)]
+    if any(one.is_mixture for one in plans):
+        requests = arguments.requests
+        columns = (part.tolist() for part in (requests.seeds, requests.steps, requests.lanes))
+        counters = ([n % 2**64 for n in row] for row in zip(*columns, strict=False))
+        arguments = with_programs(arguments, list(map(_as_tossed, plans, counters)))
+    alive = (launch(rows, arguments, ROWS).logprobs > -math.inf) & (tokens >= 0)[:, None]
+    counts = alive.sum(1)
+    are_all = ((counts == (rows.logits > -math.inf).sum(1)) & (tokens >= 0))[:, None]
+    sizes = counts.masked_fill(are_all[:, 0], 0).tolist()
+    ids = (alive & ~are_all).nonzero()[:, 1].int()
+    parts = zip(ids.split(sizes), are_all[:, 0].tolist(), strict=True)
+    return [None if is_all else rows.at_home(part) for part, is_all in parts]
+
+
+def _as_tossed(plan: Plan, counters: list[int]) -> Plan:
+    """The plan of a chain that always does what this one did in this draw."""
+    stages, nth = list(plan.chain), 0
+    for place, stage in enumerate(stages):
+        if isinstance(stage, XTC):
+            fires = stream.coin(nth, *counters) < stage.probability
+            stages[place], nth = dataclasses.replace(stage, probability=float(fires)), nth + 1
+    return plan_for(Chain(stages))
