@@ -5,6 +5,11 @@ APT_INSTALL := DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-r
 VLLM_INSTALL := $(subst $(BIN),.venv/vllm/bin,$(INSTALL)) --no-compile --no-warn-conflicts
 VLLM_TESTS := tests/live/test_vllm_adapter.py
 
+llama-server_PACKAGE := llama.cpp=9222=cpu*
+ollama_PACKAGE := ollama=0.24.0=cpu*
+SERVERS := .venv/llama-server/.ready .venv/ollama/.ready
+SERVER_TESTS := $(addprefix tests/live/test_,llama_server.py ollama.py)
+
 # The GPU targets install nothing: they need only torch, Triton, NumPy and pytest.
 GPU_PYTHON := PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_TESTS := tests/gpu $(addprefix tests/test_,bad_input.py cases.py profiles.py stages.py)
@@ -18,8 +23,8 @@ OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
 NEWEST_PYTHON := 3.15
 NEWEST_PACKAGES := numba==0.68.1
 
-.PHONY: setup run test test-arm test-versions test-engines test-gpu lint bench bench-gpu docs \
-	docs-figures
+.PHONY: setup run test test-arm test-versions test-servers test-engines test-gpu lint bench \
+	bench-gpu docs docs-figures
 
 setup: .venv/.ready
 
@@ -62,6 +67,14 @@ setup: .venv/.ready
 	$(VLLM_INSTALL) --no-deps vllm==0.35.0 >&2
 	touch $@
 
+# Each has its own folder: beside llama.cpp, Ollama loads the wrong ggml library and crashes.
+$(SERVERS): .venv/%/.ready:
+	conda=$$(command -v micromamba || command -v mamba || command -v conda) \
+	|| { echo "error: this needs micromamba, mamba or conda on PATH" >&2; exit 1; }; \
+	rm -rf $(@D) && "$$conda" create --quiet --yes --prefix "$$PWD/$(@D)" \
+		--override-channels --channel conda-forge "$($*_PACKAGE)" >&2
+	touch $@
+
 .venv/arm/.ready: .venv/.pip-ready pyproject.toml scripts/arm_python.sh
 	scripts/arm_python.sh .venv/arm $(BIN)/python . --group cpu-tests >&2
 	touch $@
@@ -87,8 +100,12 @@ test-versions: .venv/OLDEST/.ready .venv/NEWEST/.ready
 	.venv/OLDEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
 	.venv/NEWEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
 
-test-engines: .venv/.peers-ready .venv/vllm/.ready
-	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live --ignore $(VLLM_TESTS) $(ARGS)
+test-servers: $(SERVERS) .venv/.ready
+	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest $(SERVER_TESTS) $(ARGS)
+
+test-engines: test-servers .venv/.peers-ready .venv/vllm/.ready
+	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live \
+		$(addprefix --ignore ,$(SERVER_TESTS) $(VLLM_TESTS)) $(ARGS)
 	.venv/vllm/bin/python -m pytest $(VLLM_TESTS) $(ARGS)
 
 test-gpu:
