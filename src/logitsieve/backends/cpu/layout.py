@@ -1,6 +1,6 @@
 """The structs that Python fills in and the kernel reads. A field that names data is an address."""
 
-from logitsieve.backends.cpu.structs import Cells, Doubles, Int32s, Int64s, Singles, Struct, UInt16s
+from logitsieve.backends.cpu.structs import Cells, Doubles, Int32s, Int64s, Singles, Struct
 
 # How a row's logits are stored.
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
@@ -13,6 +13,9 @@ BEFORE, AFTER = 0, 1
 
 DRAW = -1
 """As a job's token: draw one."""
+
+UNOPENED = 0
+"""As a block's home: it has yet to be widened or masked, and only its peak is known."""
 
 DONE = -1
 """As the row to start from: take the next free one. As the kernel's result: no rows are left."""
@@ -51,7 +54,7 @@ class Instruction(Struct):
     starts: Int32s
     ids: Int32s
     values: Doubles
-    bits: UInt16s
+    bits: Int32s
 
 
 class Program(Struct):
@@ -79,7 +82,7 @@ class Job(Struct):
     """If not null: the address and length of the generated tokens' counts, and then of the whole
     history's. An entry is `id << 32 | count`, and a length of -1 means that they are not known."""
     state: Doubles
-    mask: UInt16s
+    mask: Int32s
     negative: int
     negative_storage: int
     out: int
@@ -116,7 +119,11 @@ class Row(Struct):
 
     blocks: int
     homes: Int64s
-    """The address of each block: in the caller's row, or in `scratch`."""
+    """The address of each block: in the caller's row, or in `scratch`. Or else `UNOPENED`."""
+    source: int
+    """The address of the caller's row. With the next two, it is what a block is opened from."""
+    storage: int
+    mask: Int32s
     scratch: Cells
     peaks: Cells
     """Padded with -inf to whole blocks, so that it can be read like a row."""

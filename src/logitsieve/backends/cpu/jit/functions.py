@@ -51,7 +51,7 @@ def native(function: Callable[..., Any], typer: Callable[..., Any]) -> Callable[
     return cast(Callable[..., Any], intrinsic(typer))
 
 
-def kernel(function: _F) -> _F:
+def kernel(function: _F, attributes: tuple[str, ...] = ()) -> _F:
     """Make a function callable from compiled code, and only from there."""
     translated = functools.cache(functools.partial(translate, function))
 
@@ -62,8 +62,17 @@ def kernel(function: _F) -> _F:
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             context.add_linking_libs([result.library])
-            return context.call_internal(builder, result.fndesc, signature, args)
+            callee = context.declare_function(builder.module, result.fndesc)
+            _, value = context.call_conv.call_function(  # Kernels raise nothing.
+                builder, callee, signature.return_type, signature.args, args, attributes
+            )
+            return value
 
         return result.signature, build
 
     return cast(_F, native(function, typer))
+
+
+def never_inlined(function: _F) -> _F:
+    """`kernel`, for a function whose copies would slow the compile and swell its callers' loops."""
+    return kernel(function, ("noinline",))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
     intrinsic,
@@ -129,6 +130,19 @@ def fetch_and_increment(_: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), build
+
+
+@_native
+def seldom(_: Any, condition: Any) -> Any:
+    """The condition, with a hint that the code around it should be fastest where it is false."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bit = ir.IntType(1)
+        kind = ir.FunctionType(bit, [bit, bit])
+        expect = cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1")
+        return builder.call(expect, [args[0], bit(0)])
+
+    return types.boolean(types.boolean), build
 
 
 @_native

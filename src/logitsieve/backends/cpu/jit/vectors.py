@@ -17,8 +17,11 @@ from numba.core.registry import cpu_target
 from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.jit.functions import native
 
+_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 # On a processor without 512-bit registers, wider vectors only make LLVM spill and shuffle.
-LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+LANES = 16 if "+avx512f" in _FEATURES else 8
+CONVERTS_FLOAT16 = {"+avx", "+f16c"} <= _FEATURES
+"""Whether there is surely an instruction for it. Without one, LLVM calls a missing library."""
 _UNROLL = 4
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
@@ -177,6 +180,15 @@ class Block:
 
     def scalar(self, index: int) -> Any:
         return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)
+
+    def reduce(self, name: str) -> Any:
+        """Join a block of integers with "smax", "umax" or "umin", in the widest vectors there are."""
+        whole = ir.VectorType(self.element, BLOCK)
+        values = self.builder.load(self.builder.bitcast(self._pointer, whole.as_pointer()), align=1)
+        name = f"llvm.vector.reduce.{name}.v{BLOCK}{self.element.intrinsic_name}"
+        kind = ir.FunctionType(self.element, [whole])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, [values])
 
     def store(self, vectors: Iterable[Vector]) -> None:
         for index, vector in enumerate(vectors):

@@ -100,6 +100,16 @@ def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> 
     return sum_mass(block, low, high, lambda x: x - top, rate)
 
 
+@on_block(float64)
+def whole_mass(block: Block, top: Vector) -> Any:
+    """The sum of `exp(x - top)`. With no window to test, the least weights are raised to 1e-30."""
+
+    def step(x: Vector, total: Vector) -> tuple[Vector, ...]:
+        return (total + (x - top).max(-69.0).exp2(math.log2(math.e)),)
+
+    return block.fold(step, block.filled(0.0))[0].reduce("fadd")
+
+
 @on_block(float64, float64, float64)
 def moments(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
     """The sums of w, w * (x - top) and w * w, for the weights w of `mass`."""
@@ -153,44 +163,6 @@ def copy(block: Block, out: Block) -> None:
 @on_block()
 def copy_within(block: Block, out: Block, low: Vector, high: Vector) -> None:
     out.store(x.where(x.within(low, high), -math.inf) for x in block)
-
-
-@on_block()
-def copy_allowed(block: Block, out: Block, bits: Block) -> None:
-    """Copy the values whose bit is set. `bits` points at 128 of them, in 16-bit words."""
-    builder = block.builder
-    lane_bits = Vector(builder, ir.VectorType(INT32, LANES)([1 << i for i in range(LANES)]))
-    places = (divmod(start, 16) for start in range(0, BLOCK, LANES))
-    words = (
-        Vector.filled(builder, builder.zext(bits.scalar(word), INT32)) >> shift
-        for word, shift in places
-    )
-    allowed = ((word & lane_bits).integer_equals(lane_bits) for word in words)
-    out.store(x.where(keep, -math.inf) for x, keep in zip(block, allowed, strict=True))
-
-
-@on_block()
-def widen_bfloat16(halves: Block, out: Block) -> None:
-    out.store((h.convert("zext", INT32) << 16).convert("bitcast", SINGLE) for h in halves)
-
-
-@on_block()
-def widen_float16(halves: Block, out: Block) -> None:
-    """In integer steps, since LLVM calls a missing library where there is no instruction for it."""
-
-    def widen(half: Vector) -> Vector:
-        bits = half.convert("zext", INT32)
-        moved = (bits & 0x7FFF) << 13
-        normal = moved.integer_add(112 << 23)
-        special = moved | 0x7F800000
-        tiny = ((bits & 0x3FF).convert("sitofp", SINGLE) * 2.0**-24).convert("bitcast", INT32)
-        exponent = bits & 0x7C00
-        size = tiny.where(
-            exponent.integer_equals(0), special.where(exponent.integer_equals(0x7C00), normal)
-        )
-        return (size | (bits & 0x8000) << 16).convert("bitcast", SINGLE)
-
-    out.store(map(widen, halves))
 
 
 def write(

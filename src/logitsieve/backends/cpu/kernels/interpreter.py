@@ -30,7 +30,8 @@ from logitsieve.backends.cpu.kernels.row import (
 )
 from logitsieve.backends.cpu.kernels.sequences import instruction
 from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING, smooth
-from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block, summarise
+from logitsieve.backends.cpu.kernels.source import read_block
+from logitsieve.backends.cpu.kernels.summary import summarise
 from logitsieve.backends.cpu.layout import (
     DRAW,
     LEARNED,
@@ -53,11 +54,7 @@ UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
 
 @kernel
 def execute(row: Row, call: Call, job: Job, stop: int) -> int:
-    """Apply the mask and the first `stop` instructions. Returns 0, or a fault's token."""
-    if address_of(job.mask):
-        keep_allowed(row, job.mask, (row.vocabulary + 31) // 32)
-        if top_cell(row) == -INF:
-            return -MASK_LEFT_NONE
+    """Apply the first `stop` instructions. Returns 0, or a fault's token."""
     for index in range(stop):
         op = instruction(job, index)
         if op.coin >= 0:
@@ -128,15 +125,15 @@ def write_logprobs(row: Row, address: int, top: float, log_total: float) -> None
 @kernel
 def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     """Returns the row's token or its fault. Other results go to `job.out`."""
-    if summarise(row, source, call.storage):
-        return -NAN
-    raw_top, raw_log_total = top_cell(row), 0.0
-    if abs(raw_top) == INF:
-        return -INFINITE if raw_top > 0 else -ALL_MASKED
-    if call.wanted == SCORE_AND_RAW:
-        raw_log_total = normaliser(row)[1]
+    row.source, row.storage, row.mask = source, call.storage, job.mask
+    length, masked = job.program.length, address_of(job.mask) != 0
+    is_changed = length > 0 or masked  # If not, the model's own sum is the chain's.
+    raw_top, raw_total = summarise(row, call.wanted == SCORE_AND_RAW and is_changed)
+    if not abs(raw_top) < INF:
+        return -INFINITE if raw_top > 0 else -ALL_MASKED if raw_top < 0 else -NAN
+    if masked and top_cell(row) == -INF:
+        return -MASK_LEFT_NONE
 
-    length = job.program.length
     tested = call.wanted == PICK and job.program.tested >= 0
     stop = job.program.tested if tested else length
     token = execute(row, call, job, stop)
@@ -155,6 +152,7 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     out = doubles_at(job.out)
     out[LOGPROB] = logprob_of(logit_of_token(row, token), top, log_total)
     raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
+    raw_log_total = math.log(raw_total) if raw_total > 0 else log_total
     out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
     if call.top:  # In no order.
         keep_prefix(row, count_goal(BY_RANK, call.top, top), 0)
@@ -169,7 +167,7 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
         if op.slot >= 0 and not row.out_of_room:
             logprob = out[LOGPROB]
             if index + op.watch < length:
-                summarise(row, source, call.storage)
+                summarise(row, False)
                 execute(row, call, job, index + op.watch)
                 top, log_total = normaliser(row)
                 logprob = logprob_of(logit_of_token(row, token), top, log_total)

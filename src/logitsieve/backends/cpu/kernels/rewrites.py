@@ -33,7 +33,8 @@ from logitsieve.backends.cpu.kernels.row import (
 )
 from logitsieve.backends.cpu.kernels.sequences import instruction
 from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING
-from logitsieve.backends.cpu.kernels.summary import keep_allowed, read_block
+from logitsieve.backends.cpu.kernels.source import read_block
+from logitsieve.backends.cpu.kernels.summary import keep_allowed
 from logitsieve.backends.cpu.layout import Instruction, Job, Row
 from logitsieve.backends.cpu.structs import Cells
 

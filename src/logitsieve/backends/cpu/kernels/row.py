@@ -8,9 +8,9 @@ the *window* `[low, high]`. A cell's logit is the cell divided by the temperatur
 temperature or a threshold changes one number and reads nothing. One Smoothing can stand among those
 temperatures, and the row is then *bent*: logits still rise with the cells, but not in a line.
 
-Each block of 128 cells has a *peak*, its largest
-cell up to `high`, by which most blocks are never opened. A block is copied to scratch memory
-before a cell in it is changed.
+Each block of 128 cells has a *peak*, its largest cell up to `high`, by which most blocks are never
+opened. A block is copied to scratch memory before a cell in it is changed. One that must be widened
+from 16 bits or masked goes there when it is first opened.
 """
 
 import math
@@ -25,10 +25,12 @@ from logitsieve.backends.cpu.jit.memory import (
     caster_like,
     cells_at,
     lowest_set_bit,
+    seldom,
 )
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.formulas import affine, smoothed
-from logitsieve.backends.cpu.layout import Row
+from logitsieve.backends.cpu.kernels.source import open_block
+from logitsieve.backends.cpu.layout import UNOPENED, Row
 from logitsieve.backends.cpu.structs import Cells
 
 INF = math.inf
@@ -173,6 +175,8 @@ def window(row: Row, least: float, most: float) -> tuple[float, float]:
 
 @kernel
 def block_of(row: Row, block: int) -> Cells:
+    if seldom(row.homes[block] == UNOPENED):
+        open_block(row, block)
     return cells_at(row.homes[block], row.peaks)
 
 
