@@ -79,7 +79,12 @@ def logprobs_of(request: Request, tokens: Ids) -> Array:
 
 def logprobs(request: Request, exponentiate: bool) -> Any:
     batch = Batch(request)
-    rows, faults = mixture.logprobs(kernel_for(request, batch), batch)
+    kernel = kernel_for(request, batch)
+    if exponentiate and kernel is cpu and not any(plan.is_mixture for plan in batch.plans):
+        rows, faults = cpu.probs(batch)
+        checked(batch, faults, flag=False)
+        return shaped(batch, rows.astype(batch.result_type, copy=False))
+    rows, faults = mixture.logprobs(kernel, batch)
     checked(batch, faults, flag=False)
     if not exponentiate:
         return shaped(batch, narrow(rows, batch.result_type))

@@ -59,24 +59,25 @@ def pick_one(row: Array, plan: Plan, seed: int, step: int) -> int:
 def score(batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False) -> Scores:
     slots = max(len(plan.feedback) for plan in batch.plans)
     first_top = layout.LEARNED + slots
-    out = np.empty((batch.size, first_top + 3 * top))
+    out = np.empty((batch.size, first_top + 2 * top))
     out.fill(-np.inf)
     tokens = _run(
         batch, layout.SCORE_AND_RAW if raw else layout.SCORE, coins, out, tokens, top, slots
     )
-    values = out[:, first_top + 2 :: 3]
-    ids: Any = values  # Both are empty without `top`.
-    if top:
-        ids = np.maximum(out[:, first_top::3], -1).astype(np.int64)
-        order = np.arange(batch.size)[:, None], np.lexsort((ids, -out[:, first_top + 1 :: 3]))
-        ids, values = ids[order], values[order]
+    ids, values = out.view(np.int64)[:, first_top : first_top + top], out[:, first_top + top :]
     learned = out[:, layout.LEARNED : first_top]
     return Scores(tokens, out[:, layout.LOGPROB], out[:, layout.RAW_LOGPROB], learned, ids, values)
 
 
 def logprobs(batch: Batch, coins: int) -> tuple[Array, Ids]:
     out = np.full(batch.logits.shape, -np.inf, _FORMATS[batch.logits.dtype][1])
-    return out, _run(batch, layout.WHOLE_ROW, coins, out)
+    return out, _run(batch, layout.LOGPROBS, coins, out)
+
+
+def probs(batch: Batch) -> tuple[Array, Ids]:
+    """The exponential of `logprobs`, for chains that toss no coins. Only survivors cost time."""
+    out = np.zeros(batch.logits.shape, _FORMATS[batch.logits.dtype][1])
+    return out, _run(batch, layout.PROBS, 0, out)
 
 
 def _run(

@@ -6,7 +6,7 @@ from logitsieve.backends.cpu.structs import Cells, Doubles, Int32s, Int64s, Sing
 NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
 
 # What a call wants for each row.
-PICK, SCORE, SCORE_AND_RAW, WHOLE_ROW = 0, 1, 2, 3
+PICK, SCORE, SCORE_AND_RAW, LOGPROBS, PROBS = 0, 1, 2, 3, 4
 
 # Where a feedback op wants the token's probability taken.
 BEFORE, AFTER = 0, 1
@@ -20,8 +20,8 @@ UNOPENED = 0
 DONE = -1
 """As the row to start from: take the next free one. As the kernel's result: no rows are left."""
 
-# Places in a job's `out` for SCORE. Then come the feedback slots, and for each of the `top`
-# tokens its id, logit and log-probability.
+# Places in a job's `out` for SCORE. Then come the feedback slots, the ids of the `top` tokens as
+# int64, and their log-probabilities.
 LOGPROB, RAW_LOGPROB, LEARNED = 0, 1, 2
 
 

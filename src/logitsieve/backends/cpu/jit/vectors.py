@@ -112,17 +112,21 @@ class Vector:
         operands = (self.value, self.like(factor).value, self.like(term).value)
         return Vector(self.builder, self._call("fmuladd", self.value.type, *operands))
 
-    def exp2(self, rate: Any) -> "Vector":
-        """2**x for x = self * rate in [-120, 0], to 2e-7 in float32. Other lanes get garbage."""
+    def exp2(self, rate: Any, terms: int = len(_EXP2_DOUBLE), shift: int = 0) -> "Vector":
+        """2**x for x = self * rate in [-120, 0], to 2e-7 in float32. Other lanes get garbage.
+
+        In float64, x can go down to -1020, and the series can have fewer `terms`. A `shift` is
+        added to x exactly.
+        """
         single = self.element == SINGLE
         fraction_bits, integer = (23, INT32) if single else (52, INT64)
         # Adding this rounds x to a whole number, which is left in the low bits.
-        rounder = 1.5 * 2.0**fraction_bits
+        rounder = 1.5 * 2.0**fraction_bits + shift
         rounded = self.times_plus(rate, rounder)
         part = self.times_plus(rate, self.like(rounder) - rounded)
-        *terms, last = _EXP2_SINGLE if single else _EXP2_DOUBLE
+        *others, last = _EXP2_SINGLE if single else _EXP2_DOUBLE[:terms]
         power = self.like(last)
-        for term in reversed(terms):
+        for term in reversed(others):
             power = power.times_plus(part, term)
         exponent = rounded.convert("bitcast", integer) << fraction_bits
         bits = power.convert("bitcast", integer).integer_add(exponent)
@@ -182,7 +186,7 @@ class Block:
         return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)
 
     def reduce(self, name: str) -> Any:
-        """Join a block of integers with "smax", "umax" or "umin", in the widest vectors there are."""
+        """Join a block of integers with "smax", "umax" or "umin", in full-width vectors."""
         whole = ir.VectorType(self.element, BLOCK)
         values = self.builder.load(self.builder.bitcast(self._pointer, whole.as_pointer()), align=1)
         name = f"llvm.vector.reduce.{name}.v{BLOCK}{self.element.intrinsic_name}"

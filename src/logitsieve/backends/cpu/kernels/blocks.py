@@ -165,6 +165,21 @@ def copy_within(block: Block, out: Block, low: Vector, high: Vector) -> None:
     out.store(x.where(x.within(low, high), -math.inf) for x in block)
 
 
+@on_block()
+def exponentiate(block: Block) -> None:
+    """Turn log-probabilities into probabilities, to the last digit and down to the subnormals."""
+    terms, least = (9, -104.0) if block.element == SINGLE else (14, -746.0)
+
+    def step(index: Any, unused: Vector) -> tuple[Vector, ...]:
+        x = block.load(index)
+        # Many processors are slow to round a result to zero, so those lanes are cleared first.
+        raised = x.to(DOUBLE).exp2(math.log2(math.e), terms, 64).where(x > least, 0.0)
+        block.put(index, raised * 2.0**-64)
+        return (unused,)
+
+    loop(step, block.filled(0.0))
+
+
 def write(
     block: Block, out: Block, low: Vector, high: Vector, formula: Callable[[Vector, Any], Vector]
 ) -> Any:

@@ -23,6 +23,7 @@ from logitsieve.backends.cpu.kernels.measure import (
     moments,
     total_mass,
 )
+from logitsieve.backends.cpu.kernels.nucleus import keep_small_nucleus
 from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_best, keep_prefix, list_best
 from logitsieve.backends.cpu.kernels.row import (
     INF,
@@ -30,6 +31,7 @@ from logitsieve.backends.cpu.kernels.row import (
     block_of,
     divide,
     drop_removed,
+    is_bent,
     keep_between,
     narrow_window,
     pop_member,
@@ -126,7 +128,12 @@ def cut(row: Row, op: Instruction, state: float) -> bool:
                 keep_prefix(row, count_goal(centre, op.k, top), op.keep_ties)
                 top = top_logit(row)
         if op.a < 1:
-            total = total_mass(row, top) if op.rule == TOP_P or op.k else total
+            if op.rule == TOP_P and not is_bent(row):
+                total = keep_small_nucleus(row, op, top)
+                if total == 0:
+                    return True
+            elif op.rule == TOP_P or op.k:
+                total = total_mass(row, top)
             keep_prefix(row, Goal(centre, op.min_keep, op.a, op.strict, total, top), op.keep_ties)
         return True
     elif op.rule == TAIL_FREE:

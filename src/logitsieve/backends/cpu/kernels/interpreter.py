@@ -6,28 +6,14 @@ import numpy as np
 
 from logitsieve.backends.cpu.constants import BLOCK, FAULTS, TOSS, Fault, Kind
 from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, advance, cells_at, doubles_at
-from logitsieve.backends.cpu.kernels import bent_blocks, blocks
-from logitsieve.backends.cpu.kernels.bracket import BY_RANK
+from logitsieve.backends.cpu.jit.memory import address_of, advance, doubles_at
 from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.kernels.edits import edit
-from logitsieve.backends.cpu.kernels.formulas import gap
-from logitsieve.backends.cpu.kernels.measure import total_mass
 from logitsieve.backends.cpu.kernels.noise import coin
-from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix
 from logitsieve.backends.cpu.kernels.race import draw_token
+from logitsieve.backends.cpu.kernels.results import logprob_of, normaliser, write_row, write_top
 from logitsieve.backends.cpu.kernels.rewrites import curve, rewrite
-from logitsieve.backends.cpu.kernels.row import (
-    INF,
-    block_of,
-    cubic_at,
-    is_bent,
-    logit_of,
-    logit_of_token,
-    spill,
-    top_cell,
-    top_logit,
-)
+from logitsieve.backends.cpu.kernels.row import INF, logit_of_token, top_cell
 from logitsieve.backends.cpu.kernels.sequences import instruction
 from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING, smooth
 from logitsieve.backends.cpu.kernels.source import read_block
@@ -36,10 +22,11 @@ from logitsieve.backends.cpu.layout import (
     DRAW,
     LEARNED,
     LOGPROB,
+    LOGPROBS,
     PICK,
+    PROBS,
     RAW_LOGPROB,
     SCORE_AND_RAW,
-    WHOLE_ROW,
     Call,
     Job,
     Row,
@@ -88,41 +75,6 @@ def execute(row: Row, call: Call, job: Job, stop: int) -> int:
 
 
 @kernel
-def normaliser(row: Row) -> tuple[float, float]:
-    """The top logit and the log of the total weight, kept apart since the first can be huge."""
-    top = top_logit(row)
-    return top, math.log(total_mass(row, top))
-
-
-@kernel
-def logprob_of(value: float, top: float, log_total: float) -> float:
-    return gap(value, top) - log_total if value > -INF else -INF
-
-
-@kernel
-def write_logprobs(row: Row, address: int, top: float, log_total: float) -> None:
-    """Write the survivors into a row that is filled with -inf."""
-    out, cell, rate = cells_at(address, row.peaks), top_cell(row), 1 / row.divisor
-    shift = logprob_of(logit_of(row, cell) if cell > -INF else cell, top, log_total)
-    for block in range(row.blocks):
-        if row.peaks[block] >= row.low:
-            count = min(BLOCK, row.vocabulary - block * BLOCK)
-            into = advance(out, block * BLOCK) if count == BLOCK else row.spare
-            cells = block_of(row, block)
-            if is_bent(row):
-                unit, a, b, c = cubic_at(row, cell)
-                bent_blocks.write_shifted(
-                    cells, into, row.low, row.high, cell, rate, shift, unit, a, b, c
-                )
-            else:
-                blocks.write_shifted(cells, into, row.low, row.high, cell, rate, shift)
-            for place in range(count % BLOCK):
-                out[block * BLOCK + place] = into[place]
-    for index in range(row.size):
-        out[row.ids[index]] = max(logprob_of(row.values[index], top, log_total), row.lowest)
-
-
-@kernel
 def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     """Returns the row's token or its fault. Other results go to `job.out`."""
     row.source, row.storage, row.mask = source, call.storage, job.mask
@@ -139,14 +91,15 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     token = execute(row, call, job, stop)
     if token < 0:
         return token
-    if call.wanted != WHOLE_ROW:
+    whole_row = call.wanted == LOGPROBS or call.wanted == PROBS
+    if not whole_row:
         drawn = job.token == DRAW
         token = draw_token(row, job, instruction(job, stop), tested) if drawn else job.token
     if call.wanted == PICK:
         return token
     top, log_total = normaliser(row)
-    if call.wanted == WHOLE_ROW:
-        write_logprobs(row, job.out, top, log_total)
+    if whole_row:
+        write_row(row, job.out, top, log_total, call.wanted == PROBS)
         return 0
 
     out = doubles_at(job.out)
@@ -154,12 +107,8 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
     raw_log_total = math.log(raw_total) if raw_total > 0 else log_total
     out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
-    if call.top:  # In no order.
-        keep_prefix(row, count_goal(BY_RANK, call.top, top), 0)
-        spill(row)
-        for index in range(min(row.size, call.top)):
-            entry, value = advance(out, LEARNED + call.slots + 3 * index), row.values[index]
-            entry[0], entry[1], entry[2] = row.ids[index], value, logprob_of(value, top, log_total)
+    if call.top:
+        write_top(row, advance(out, LEARNED + call.slots), call.top, top, log_total)
 
     # A feedback op in mid-chain needs the token's probability there, so run the row again up to it.
     for index in range(length):

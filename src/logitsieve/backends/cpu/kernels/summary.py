@@ -29,7 +29,7 @@ ALL_SET = -1
 
 @kernel
 def scan_in_place(row: Row, count: int) -> int:
-    """Give the first `count` blocks homes and peaks. Like each scan, returns 0 if there is no NaN."""
+    """Give `count` whole blocks homes and peaks. Like each scan, returns 0 if there is no NaN."""
     homes, peaks, nans = row.homes, row.peaks, 0
     cells = cells_at(row.source, peaks)
     for block in range(count):
