@@ -8,7 +8,7 @@ import numpy as np
 
 from logitsieve.along.texts import Texts
 from logitsieve.backends.dispatch import backend_for, check_name
-from logitsieve.backends.single_row import FAST, try_pick
+from logitsieve.backends.single_row import FAST, try_draw, try_pick
 from logitsieve.chain import Chain
 from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
@@ -111,18 +111,8 @@ class Sampler(Versioned):
         Returns:
             Token ids, as `sample` returns them.
         """
-        history = self._history
-        if (
-            history.size == 1
-            and mask is negative is self._lane is history.device is None
-            and self._backend in FAST
-        ):
-            step = history.length(0, history.steps)
-            if done := try_pick(logits, self._chain, self._seed, step, history.largest_id):
-                token, result, shape = done
-                history.vocabulary = shape[-1]
-                history.append(shape[:-1], (token,), None)
-                return result
+        if (token := self._single_row(logits, mask, negative, None)) is not None:
+            return token
         request = self._request(logits, mask, negative)
         return backend_for(request).sample(request)
 
@@ -144,8 +134,11 @@ class Sampler(Versioned):
             top: How many of the likeliest tokens after the chain to report as well.
             kept: Whether to report the ids of all the survivors, for `score`.
         """
+        top, kept = checked_top(top), checked_flag("kept", kept)
+        if not kept and (result := self._single_row(logits, mask, negative, top)):
+            return result
         request = self._request(logits, mask, negative)
-        return backend_for(request).draw(request, checked_top(top), checked_flag("kept", kept))
+        return backend_for(request).draw(request, top, kept)
 
     def verify(
         self, logits: Any, drafts: Any, *, mask: Any = None, negative: Any = None
@@ -314,6 +307,28 @@ class Sampler(Versioned):
 
     def __repr__(self) -> str:
         return f"<Sampler {self._chain!r}, seed {self.seed}, step {self.step}>"
+
+    def _single_row(self, logits: Any, mask: Any, negative: Any, top: int | None) -> Any:
+        """Take a step by the short way, or return None. With a `top`, the result is a `Draw`."""
+        history, chain, seed = self._history, self._chain, self._seed
+        if not (
+            history.size == 1
+            and negative is self._lane is history.device is None
+            and self._backend in FAST
+        ):
+            return None
+        step, largest_id = history.length(0, history.steps), history.largest_id
+        done = (
+            try_pick(logits, chain, seed, step, largest_id, mask)
+            if top is None
+            else try_draw(logits, chain, seed, step, top, largest_id, mask)
+        )
+        if not done:
+            return None
+        token, result, shape = done
+        history.vocabulary = shape[-1]
+        history.append(shape[:-1], (token,), None)
+        return result
 
     def _request(self, logits: Any, mask: Any, negative: Any) -> Request:
         return Request(

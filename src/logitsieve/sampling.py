@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from logitsieve.backends.dispatch import backend_for
-from logitsieve.backends.single_row import FAST, try_pick
+from logitsieve.backends.single_row import FAST, try_draw, try_pick, try_whole_row
 from logitsieve.core.arrays import wants_gradient
 from logitsieve.core.plan import ChainLike
 from logitsieve.core.request import NOTHING, Request
@@ -81,11 +81,11 @@ def sample(
         0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
-    bare = prompt is generated is NOTHING and lane is state is mask is negative is None
+    bare = prompt is generated is NOTHING and lane is state is negative is None
     if (
         bare
         and backend in FAST
-        and (done := try_pick(logits, chain, seed, 0 if step is None else step))
+        and (done := try_pick(logits, chain, seed, 0 if step is None else step, -1, mask))
     ):
         return done[1]
     request = Request(
@@ -142,6 +142,13 @@ def draw(
         array([0, 1])
     """
     flag = wants_flags(on_invalid)
+    if (
+        _is_bare(prompt, generated, state, negative, backend)
+        and lane is None
+        and kept is False
+        and (done := try_draw(logits, chain, seed, 0 if step is None else step, top, -1, mask))
+    ):
+        return done[1]
     request = Request(
         logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
     )
@@ -181,6 +188,9 @@ def probs(
         >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
         array([0.525, 0.475, 0.   ])
     """
+    bare = _is_bare(prompt, generated, state, negative, backend)
+    if bare and (row := try_whole_row(logits, chain, mask, exponentiate=True)) is not None:
+        return row
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
     )
@@ -219,12 +229,15 @@ def logprobs(
         >>> logprobs([2.0, 1.9, -1.0], "TopK(2)").round(3)
         array([-0.644, -0.744,   -inf])
     """
-    request = Request(
-        logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
-    )
     if wants_gradient(logits):
         message = "logprobs carries no gradient: use score for that, or else detach the logits"
         warnings.warn(message, stacklevel=2)
+    bare = _is_bare(prompt, generated, state, negative, backend)
+    if bare and (row := try_whole_row(logits, chain, mask, exponentiate=False)) is not None:
+        return row
+    request = Request(
+        logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
+    )
     return backend_for(request).logprobs(request, exponentiate=False)
 
 
@@ -232,6 +245,11 @@ def checked_flag(name: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r:.40}")
     return value
+
+
+def _is_bare(prompt: Any, generated: Any, state: Any, negative: Any, backend: str) -> bool:
+    """Whether `single_row.py` may try the call."""
+    return prompt is generated is NOTHING and state is negative is None and backend in FAST
 
 
 def checked_top(top: int) -> int:

@@ -27,7 +27,10 @@ _FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
 }
 _HEADER, _COLUMNS = len(layout.Call.names()), len(layout.Job.names())
 _ONE_JOB = struct.Struct(f"{_HEADER}q2qQ{_COLUMNS - 3}q")  # The seed alone can pass 2**63.
-_PLAIN_JOB = struct.Struct(f"{_HEADER}q2qQq{8 * (_COLUMNS - 4)}x")  # Zeros after the step.
+_PLAIN_FIELDS = {"token": "q", "program": "q", "seed": "Q", "step": "q", "mask": "q", "out": "q"}
+_PLAIN_JOB = struct.Struct(
+    f"{_HEADER}q" + "".join(_PLAIN_FIELDS.get(name, "8x") for name in layout.Job.names())
+)
 _ANY_ROW = c_int64(layout.DONE)
 _FIRST_FIELDS = cast(object.__basicsize__, POINTER(c_int64))
 """At an object's address in words: the first field after its header."""
@@ -45,13 +48,18 @@ def pick(batch: Batch) -> Ids:
     return _run(batch, layout.PICK, TOSS)
 
 
-def pick_one(row: Array, plan: Plan, seed: int, step: int) -> int:
-    """`pick` for one row and a plain plan. A negative result means: take the long way."""
-    storage, precision = _FORMATS[row.dtype]
-    workspace = workspace_for(len(row), precision)
-    header = (0, 1, _address(row), 0, len(row), storage, layout.PICK, TOSS, 0, 0)
-    program = address_of_program(plan)
-    _PLAIN_JOB.pack_into(workspace.table, 0, *header, layout.DRAW, program, seed, step)
+def run_one(
+    row: int, size: int, dtype: np.dtype[Any], plan: Plan, seed: int, step: int, mask: int,
+    wanted: int = layout.PICK, out: int = 0, top: int = 0,
+) -> int:  # fmt: skip
+    """Run a plain plan on one row, given addresses. A negative result means: take the long way."""
+    storage, precision = _FORMATS[dtype]
+    workspace = workspace_for(size, precision)
+    _PLAIN_JOB.pack_into(
+        workspace.table, 0,
+        0, 1, row, 0, size, storage, wanted, TOSS, top, 0,
+        layout.DRAW, address_of_program(plan), seed, step, mask, out,
+    )  # fmt: skip
     workspace.run(workspace.table_address, workspace.address, _ANY_ROW)
     return workspace.table[_HEADER]  # Still DRAW, if the workspace was too small.
 
@@ -92,7 +100,7 @@ def _run(
     storage, precision = _FORMATS[batch.logits.dtype]
     rows, plan = batch.size, batch.plan
     held: list[Any] = [batch, out]  # All that the table points into.
-    logits = _address(batch.logits), batch.logits.strides[0], batch.vocabulary, storage
+    logits = address_of(batch.logits), batch.logits.strides[0], batch.vocabulary, storage
     header = (0, rows, *logits, wanted, coins, top, slots)
     columns = (
         layout.DRAW if tokens is None else tokens if rows > 1 else tokens.item(),
@@ -122,7 +130,7 @@ def _run(
 
 def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -> None:
     """`held` is here so that it outlives a helper thread, even if the caller is interrupted."""
-    address = c_int64(_address(table))
+    address = c_int64(address_of(table))
     workspace = workspace_for(batch.vocabulary, precision)
     row = workspace.run(address, workspace.address, _ANY_ROW)
     while row != layout.DONE:
@@ -130,7 +138,7 @@ def _work(batch: Batch, precision: np.dtype[Any], table: Ids, held: list[Any]) -
         row = workspace.run(address, workspace.address, c_int64(row))
 
 
-def _address(array: Array) -> int:
+def address_of(array: Array) -> int:
     """`array.ctypes.data`, without its 2 µs: NumPy's C interface makes it the first field."""
     return _FIRST_FIELDS[id(array) >> 3]  # type: ignore[no-any-return]
 
@@ -144,7 +152,7 @@ def _fill(table: Ids, header: tuple[int, ...], columns: tuple[Column, ...]) -> N
 
 def _row_addresses(table: Array) -> Column:
     """The address of each row, or of the one row that all share."""
-    first = _address(table)
+    first = address_of(table)
     return first if len(table) == 1 else first + table.strides[0] * np.arange(len(table))
 
 
@@ -170,12 +178,12 @@ def _history_columns(batch: Batch, held: list[Any]) -> tuple[Column, ...]:
 
 def _id_columns(history: Ids | list[Ids]) -> tuple[Column, Column]:
     if isinstance(history, list):
-        return [_address(ids) if len(ids) else 0 for ids in history], list(map(len, history))
-    return _address(history) if len(history) else 0, len(history)
+        return [address_of(ids) if len(ids) else 0 for ids in history], list(map(len, history))
+    return address_of(history) if len(history) else 0, len(history)
 
 
 def _counts_table(counts: list[KnownCounts], held: list[Any]) -> Array:
     tables = (row.get(with_prompt) for row in counts for with_prompt in (False, True))
-    places = [(0, -1) if table is None else (_address(table), len(table)) for table in tables]
+    places = [(0, -1) if table is None else (address_of(table), len(table)) for table in tables]
     held.append(np.array(places, np.int64).reshape(-1, 4))
     return held[-1]  # type: ignore[no-any-return]
