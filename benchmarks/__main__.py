@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chains, engines, fidelity, playground, resources, scaling, sharding
+from benchmarks import along, chains, engines, fidelity, playground, resources, scaling, sharding
 
 SECTIONS = {
     section.__name__: section
@@ -17,6 +17,8 @@ SECTIONS = {
         chains.stages,
         chains.other_calls,
         chains.hard,
+        along.score,
+        along.verify,
         scaling.vocabulary,
         scaling.deep_sorts,
         scaling.batch,

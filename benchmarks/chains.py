@@ -11,6 +11,14 @@ from benchmarks.timing import Timing, table, time_calls
 
 HISTORY = 256
 HARD_CEILING = 150
+CALL_CEILINGS = {
+    "`sample`, bfloat16 tensor": 2.5,
+    "`sample`, float16 tensor": 2.5,
+    "`sample`, packed mask": 3.5,
+    "`draw`": 6,
+    "`draw`, `top=20`": 8,
+    "`probs`": 10,
+}
 
 
 class Case(NamedTuple):
@@ -185,11 +193,17 @@ def other_calls() -> None:
         ),
         "`draw`": lambda: time_ours(chain, rows, ls.draw),
         "`draw`, `top=20`": lambda: time_ours(chain, rows, ls.draw, top=20),
+        "`draw`, `kept=True`": lambda: time_ours(chain, rows, ls.draw, kept=True),
         "`probs`": lambda: time_calls(lambda row, _: ls.probs(row, chain), rows),
         "`explain`, printed": lambda: time_ours(
             chain, rows, lambda *a, **k: str(ls.explain(*a, **k))
         ),
     }
-    results = ((name, measure()) for name, measure in calls.items())
-    cells = ([name, timing, f"{timing.reads:,.1f}"] for name, timing in results)
-    table(f"Other calls, with `{chain}` unless stated", ["Call", "µs", "Reads"], cells)
+
+    def cells(name: str) -> list[object]:
+        timing, ceiling = calls[name](), CALL_CEILINGS.get(name)
+        missed = " MISSED" if ceiling and timing.reads > ceiling else ""
+        return [name, timing, f"{timing.reads:,.1f}{missed}", ceiling or ""]
+
+    header = ["Call", "µs", "Reads", "Ceiling"]
+    table(f"Other calls, with `{chain}` unless stated", header, map(cells, calls))

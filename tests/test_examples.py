@@ -48,3 +48,20 @@ def test_custom_stage(capsys):
     stage = run("custom_stage")["BiggestGap"]()
     assert "BiggestGap" in capsys.readouterr().out
     assert (ls.probs([5.0, 4.5, 4.2, 1.0, 0.5], stage) > 0).tolist() == [True] * 3 + [False] * 2
+
+
+def test_policy_gradient():
+    names = run("policy_gradient")
+    found = names["found"]
+    assert (found["kept"] - 1).abs().max() < 0.1
+    assert (found["kept"] - 1).abs().mean() < (found["no cut"] - 1).abs().mean() / 5
+    assert names["after"] > names["before"]
+
+
+def test_speculation(make_model, monkeypatch):
+    models = [make_model(), make_model()]
+    models[1].lm_head.weight.data *= 0.5  # A drafter that is often right.
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda _: models.pop(0))
+    names = run("speculation")
+    assert names["sampler"].generated == names["alone"].generated
+    assert 0 < names["accepted"] < names["checked"]

@@ -161,6 +161,13 @@ def test_no_seed_agrees_across_ranks(ranks):
     assert first != second
 
 
+def test_a_row_with_no_seed_agrees_across_ranks(ranks):
+    logits, given = np.zeros((9, 999), np.float32), {"seed": [7, *[None] * 8]}
+    first, second = (ranks(draw, logits, "", given) for _ in range(2))
+    assert all(tokens == first[0] for tokens in first)
+    assert first != second
+
+
 @pytest.mark.parametrize(
     ("value", "chain", "words"),
     [

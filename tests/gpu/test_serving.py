@@ -77,6 +77,19 @@ def test_state_is_passed_on_without_waiting(gpu, no_waiting):
     )
 
 
+def test_drafts_are_verified_without_waiting(gpu, no_waiting):
+    logits, alone = STEPS[:3].transpose(0, 1), ls.Sampler(CHAINS, seed=1, backend="reference")
+    drafts = torch.stack([alone(row) for row in STEPS[:2]], dim=1)
+    drafts[1, 1] = (drafts[1, 1] + 1) % 48
+    expected = ls.verify(logits, drafts, CHAINS, seed=1, backend="reference")
+    logits, drafts = logits.to(gpu), drafts.to(gpu)
+    with no_waiting():
+        found = ls.verify(logits, drafts, CHAINS, seed=1, **FLAG)
+    assert found.tokens.tolist() == expected.tokens.tolist()
+    assert (found.tokens < 0).sum(1).tolist() == [0, 1, 0]
+    assert found.state[1] + found.state[2] == pytest.approx(expected.state[1] + expected.state[2])
+
+
 def test_a_sampler_steps_without_waiting_and_can_still_go_back(gpu, no_waiting):
     given = {"seed": 3, "prompt": [[1], [], [2, 2, 2]]}
     ours = ls.Sampler(CHAINS, **given, **FLAG)
