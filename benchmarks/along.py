@@ -34,25 +34,22 @@ def _scorers() -> dict[str, tuple[Scorer, str]]:
     """Each with the field of a `Draw` that it should give."""
     from trl.trainer.utils import selective_log_softmax
 
+    def ours(field: str, **options: bool) -> tuple[Scorer, str]:
+        def scorer(logits: torch.Tensor, tokens: torch.Tensor, kept: list[torch.Tensor]) -> Any:
+            return getattr(ls.score(logits, tokens, CHAIN, kept=kept, **options), field)
+
+        return scorer, field
+
     return {
-        "`score` with `kept`, `raw=False`, `entropy=False`": (
-            lambda x, ids, kept: ls.score(x, ids, CHAIN, kept=kept, raw=False, entropy=False).logprob,
-            "logprob",
-        ),
-        "`score` with `kept`": (
-            lambda x, ids, kept: ls.score(x, ids, CHAIN, kept=kept).logprob,
-            "logprob",
-        ),
+        "`score` with `kept`": ours("logprob"),
+        "The same with `raw=False, entropy=False`": ours("logprob", raw=False, entropy=False),
         "torch: masking and `log_softmax`": (_masking, "logprob"),
-        "`score`'s `raw_logprob`, the model alone": (
-            lambda x, ids, kept: ls.score(x, ids, CHAIN, kept=kept, entropy=False).raw_logprob,
+        "The model alone: `score`'s `raw_logprob`": ours("raw_logprob", entropy=False),
+        "The model alone: TRL's `selective_log_softmax`": (
+            lambda logits, tokens, _: selective_log_softmax(logits[None], tokens[None])[0],
             "raw_logprob",
         ),
-        "TRL: `selective_log_softmax`, the model alone": (
-            lambda x, ids, _: selective_log_softmax(x[None], ids[None])[0],
-            "raw_logprob",
-        ),
-    }  # fmt: skip
+    }
 
 
 def _peak_bytes() -> int:
@@ -124,7 +121,7 @@ def verify() -> None:
     def theirs(given: Any, _: int) -> None:
         logits, drafts, drafters = given
         warped = torch.stack([warpers(drafts, row[None]) for row in logits], dim=1)
-        assert _speculative_sampling(drafts, drafters, DRAFTS, warped, False)[1] == DRAFTS
+        assert _speculative_sampling(drafts, drafters, DRAFTS, warped)[1] == DRAFTS
 
     timing, peer = time_calls(ours, texts, prepare), time_calls(theirs, texts, prepare_theirs)
     table(

@@ -61,7 +61,9 @@ def test_policy_gradient():
 def test_speculation(make_model, monkeypatch):
     models = [make_model(), make_model()]
     models[1].lm_head.weight.data *= 0.5  # A drafter that is often right.
-    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda _: models.pop(0))
+    monkeypatch.setattr(
+        "transformers.AutoModelForCausalLM.from_pretrained", lambda _: models.pop(0)
+    )
     names = run("speculation")
     assert names["sampler"].generated == names["alone"].generated
     assert 0 < names["accepted"] < names["checked"]

@@ -135,7 +135,8 @@ class Sampler(Versioned):
             kept: Whether to report the ids of all the survivors, for `score`.
         """
         top, kept = checked_top(top), checked_flag("kept", kept)
-        if not kept and (result := self._single_row(logits, mask, negative, top)):
+        result: Draw | None = None if kept else self._single_row(logits, mask, negative, top)
+        if result:
             return result
         request = self._request(logits, mask, negative)
         return backend_for(request).draw(request, top, kept)

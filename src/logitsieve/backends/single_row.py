@@ -143,8 +143,13 @@ def _plain_tensor(value: Any) -> tuple[int, np.dtype[Any]] | None:
 @functools.cache
 def _numpy_types() -> dict[Any, np.dtype[Any]]:
     torch = sys.modules["torch"]
-    floats = {torch.float64: FLOAT64, torch.float32: FLOAT32, torch.float16: FLOAT16}
-    return floats | {torch.bfloat16: BFLOAT16, torch.int32: _WORDS[0]}
+    return {
+        torch.float64: FLOAT64,
+        torch.float32: FLOAT32,
+        torch.float16: FLOAT16,
+        torch.bfloat16: BFLOAT16,
+        torch.int32: _WORDS[0],
+    }
 
 
 def _packed_mask(mask: Any, words: int) -> int:
