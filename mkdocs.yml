@@ -17,6 +17,8 @@ nav:
       - settings.md
       - greedy.md
       - serving.md
+      - training.md
+      - speculation.md
       - gpu.md
       - examples.md  # scripts/site_hooks.py makes this page from examples/.
   - Reference:
