@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import logitsieve as ls
 from logitsieve.backends import cpu
-from logitsieve.backends.cpu.calls import _address
+from logitsieve.backends.cpu.calls import address_of
 from logitsieve.backends.cpu.jit import cache
 from logitsieve.cli import app
 
@@ -228,4 +228,4 @@ def test_a_program_that_ends_stops_its_compiler(tmp_path):
 def test_an_arrays_address_is_where_numpy_says():
     table = np.arange(12.0).reshape(3, 4)
     for array in (table, table[::-1], table[1, 2:], np.broadcast_to(table, (2, 3, 4))):
-        assert _address(array) == array.ctypes.data
+        assert address_of(array) == array.ctypes.data

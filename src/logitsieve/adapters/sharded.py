@@ -234,6 +234,7 @@ def _as_tensor(logits: Any, name: str) -> Any:
 
 def _fingerprint(batch: Batch, request: Request) -> int:
     """Of the checked arguments, so that lists, arrays and tensors of equal values agree."""
+    given = request.seed if isinstance(request.seed, list | tuple | None) else ()
     digest = _digest(
         batch.seed,
         batch.step,
@@ -242,9 +243,7 @@ def _fingerprint(batch: Batch, request: Request) -> int:
         batch.mask,
         batch.spoiled,
         request.flag,
-        [one is None for one in np.array(request.seed, object).flat]
-        if isinstance(request.seed, list | tuple)
-        else request.seed is None,
+        [place for place, one in enumerate(np.array(given, object).flat) if one is None],
     )
     for row in range(batch.size):
         prompt, generated = of_row(batch.prompt, row), of_row(batch.generated, row)

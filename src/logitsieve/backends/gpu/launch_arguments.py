@@ -135,6 +135,8 @@ def padded_ids(
         if ids.ndim > 1:
             ids = arguments.one_for_each(name, ids.reshape(-1, ids.shape[-1]), shape)
         return ids if ids.stride(-1) == 1 else ids.contiguous()
+    if is_tensor(value) and not value.numel():  # Copying even nothing to the host would wait.
+        value = np.empty(value.shape, np.int64)
     table = _host_history(name, value, shape, vocabulary)
     return transfer.constant(table, device) if table.size else None
 
