@@ -1,10 +1,7 @@
 """The backends, and a tiny random model with a real tokenizer."""
 
 import pytest
-
-CORPUS = [
-    'The keeper said: "the lamp is lit".\n\nThe lamp turns. The sea is dark, the lamp is not.'
-]
+from tiny import train_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -30,26 +27,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    import transformers
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=300,
-        special_tokens=["<end>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    core.train_from_iterator(CORPUS * 3, trainer)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        eos_token="<end>",
-        pad_token="<end>",
-        padding_side="left",
-        chat_template="{% for m in messages %}User: {{ m.content }}\n{% endfor %}Answer:",
-    )
+    return train_tokenizer(300)
 
 
 @pytest.fixture(scope="session")
@@ -57,12 +35,12 @@ def make_model(tokenizer):
     import torch
     import transformers
 
-    def make(seed=0):
+    def make(seed=0, vocab_size=None, layers=1):
         config = transformers.LlamaConfig(
-            vocab_size=len(tokenizer),
+            vocab_size=vocab_size or len(tokenizer),
             hidden_size=32,
             intermediate_size=64,
-            num_hidden_layers=1,
+            num_hidden_layers=layers,
             num_attention_heads=2,
             max_position_embeddings=96,
             initializer_range=0.3,

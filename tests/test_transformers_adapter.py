@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from tiny import train_tokenizer
 
 import logitsieve as ls
 from logitsieve.adapters.transformers import generate_kwargs
@@ -57,8 +58,6 @@ def test_the_generation_config_adds_nothing(model):
         guidance_scale=3.0,
         bad_words_ids=[[expected[1]]],
         sequence_bias=[[[5], 50.0]],
-        suppress_tokens=[expected[2]],
-        begin_suppress_tokens=[expected[0]],
         forced_eos_token_id=9,
         exponential_decay_length_penalty=(2, 9.0),
         min_new_tokens=9,
@@ -66,6 +65,69 @@ def test_the_generation_config_adds_nothing(model):
     )
     assert generate(model, generate_kwargs(CHAIN, seed=7)) == expected
     assert generate(model, generate_kwargs("Allow([0])")) == [0]
+
+
+def test_the_tokens_that_a_model_suppresses_are_removed_before_the_chain(model):
+    first, second, *_ = by_hand(model)
+    model.generation_config.update(suppress_tokens=[second], begin_suppress_tokens=[first])
+    expected = by_hand(model, f"Ban([{second}]) | Ban([{first}], until=1) | {CHAIN}")
+    assert generate(model, generate_kwargs(CHAIN, seed=7)) == expected
+
+
+def allowing(*tokens, fill=-torch.inf):
+    def process(_, scores):
+        return scores.masked_fill(~torch.isin(torch.arange(scores.shape[1]), allowed), fill)
+
+    allowed = torch.tensor(tokens)
+    return process
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9])
+def test_a_mask_appended_after_the_draw_is_refused(model, fill):
+    kwargs = generate_kwargs(CHAIN, seed=7)
+    kwargs["logits_processor"].append(allowing(10, 11, fill=fill))
+    with pytest.raises(ValueError, match="after logitsieve's"):
+        model.generate(torch.tensor([PROMPT]), max_new_tokens=1, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "chains", [[CHAIN], ["Allow([10])", "Allow([10, 12]) | Temperature(50)"]]
+)
+def test_a_mask_after_the_draw_is_noticed_in_another_list_too(model, chains):
+    model.generation_config.update(eos_token_id=None)
+    kwargs = generate_kwargs(chains, seed=7)
+    kwargs["logits_processor"] = [*kwargs["logits_processor"], allowing(10, 11)]
+    with pytest.raises(ValueError, match="after logitsieve's"):
+        model.generate(torch.tensor([PROMPT] * len(chains)), max_new_tokens=NEW, **kwargs)
+
+
+def test_other_processors_may_come_first_or_only_watch(model):
+    kwargs, seen = generate_kwargs(CHAIN, seed=7), []
+    kwargs["logits_processor"].insert(0, allowing(10, 11, 12))
+    kwargs["logits_processor"].append(lambda _, scores: seen.append(int(scores.argmax())) or scores)
+    assert generate(model, kwargs) == by_hand(model, f"Allow([10, 11, 12]) | {CHAIN}") == seen
+
+
+def test_token_0_as_padding_or_as_a_draft_is_no_mistake(model, make_model):
+    model.generation_config.update(eos_token_id=9)
+    kwargs = generate_kwargs(["Allow([9])", f"Ban([9]) | {CHAIN}"], seed=7)
+    output = model.generate(torch.tensor([PROMPT] * 2), max_new_tokens=NEW, **kwargs)
+    assert output[0, 4:].tolist() == [9] + [0] * (NEW - 1)
+
+    chain, assistant = "Ban([9]) | Greedy()", make_model(1)
+    assistant.lm_head.weight.data[:] = 0
+    found = generate(model, generate_kwargs(chain), assistant_model=assistant)
+    assert found == by_hand(model, chain)
+
+
+def test_an_assistant_with_another_tokenizer_is_refused(model, tokenizer, make_model):
+    other = train_tokenizer(270)
+    small, kwargs = make_model(1, vocab_size=len(other)), generate_kwargs(CHAIN, seed=7)
+    options = {"assistant_model": small, "tokenizer": tokenizer, "assistant_tokenizer": other}
+    with pytest.raises(ValueError, match="another tokenizer"):
+        generate(model, kwargs, **options)
+    for one in (small, model, small):
+        assert generate(one, kwargs) == by_hand(one)
 
 
 def test_padding_is_not_history(model):

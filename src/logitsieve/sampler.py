@@ -194,6 +194,17 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).logprobs(request, exponentiate=True)
 
+    def logprobs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
+        """Return the logarithm of `probs`, which is finite for every survivor. Nothing is recorded.
+
+        Args:
+            logits: The model's logits, with shape `(..., V)`.
+            mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
+            negative: The negative prompt's logits, for `Guidance`.
+        """
+        request = self._request(logits, mask, negative)
+        return backend_for(request).logprobs(request, exponentiate=False)
+
     def explain(
         self, logits: Any, *, mask: Any = None, negative: Any = None, tokenizer: Any = None
     ) -> Explanation | list[Explanation]:

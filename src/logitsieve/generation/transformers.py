@@ -7,6 +7,8 @@ from typing import Any
 from logitsieve.generation.base import Model
 from logitsieve.support.extras import require
 
+_PROMPTS = "logitsieve.adapters.transformers.prompts"
+
 
 class TransformersModel(Model):
     def __init__(self, name: str, device: str | None = "cpu") -> None:
@@ -38,7 +40,7 @@ class TransformersModel(Model):
         self._options: dict[str, Any] = {"use_cache": True}
         if "logits_to_keep" in parameters:
             self._options["logits_to_keep"] = 1
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Its old name.
+        self._cache_name = require(_PROMPTS, "hf").cache_argument(self._network)
 
     def _device(self, name: str | None) -> Any:
         count = self._torch.cuda.device_count()

@@ -1,0 +1,12 @@
+"""Make transformers draw with a chain and a seed.
+
+```python
+output = generate(model, "TopP(0.9)", seed=7, **inputs)
+```
+"""
+
+from logitsieve.adapters.transformers.call import generate
+from logitsieve.adapters.transformers.processor import ChainProcessor as ChainProcessor
+from logitsieve.adapters.transformers.processor import generate_kwargs
+
+__all__ = ["generate", "generate_kwargs"]
