@@ -24,6 +24,7 @@ SECTIONS = {
         scaling.batch,
         scaling.history,
         engines.engines,
+        engines.mlx,
         engines.adapter_length,
         sharding.sharding,
         playground.playground,

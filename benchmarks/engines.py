@@ -10,10 +10,11 @@ import llama_cpp
 import numpy as np
 import torch
 
+import logitsieve as ls
 from benchmarks import data
 from benchmarks.timing import table
 from logitsieve.adapters import llama_cpp as llama_adapter
-from logitsieve.adapters.transformers import ChainProcessor, generate_kwargs
+from logitsieve.adapters.transformers import ChainProcessor, generate
 
 PROMPT, NEW, RUNS = 32, 48, 3
 SETTINGS = {"TopP(0.95)": {"top_p": 0.95}, "Typical(0.95)": {"typical_p": 0.95}}
@@ -63,9 +64,11 @@ def _in_transformers(chain: str, batch: int) -> list[object]:
     processors = (transformers.LogitsProcessorList, "__call__")
     theirs = _measure(own, batch * NEW, processors, (torch, "multinomial"))
     # transformers then takes the argmax of what we return, which is part of our cost.
+    criteria = (transformers.StoppingCriteriaList, "__call__")
     ours = _measure(
-        writer(generate_kwargs(chain, seed=1)), batch * NEW, processors, (torch, "argmax")
-    )
+        lambda: generate(model, chain, seed=1, inputs=ids, max_new_tokens=NEW, eos_token_id=None),
+        batch * NEW, processors, criteria, (torch, "argmax"),
+    )  # fmt: skip
     return [f"`{chain}`", batch, *theirs, *ours]
 
 
@@ -91,6 +94,44 @@ def engines() -> None:
     rows = (_in_transformers(chain, batch) for chain in SETTINGS for batch in (1, 8, 32))
     table("In transformers", HEADER, rows)
     table("In llama-cpp-python", HEADER, map(_in_llama_cpp, SETTINGS))
+
+
+def mlx() -> None:
+    """mlx is lazy, so each sampler is timed alone, on logits that are ready."""
+    import mlx.core as mx
+    import mlx_lm
+    from mlx_lm.sample_utils import make_sampler
+
+    from logitsieve.adapters import mlx_lm as adapter
+
+    model, tokenizer = mlx_lm.load(data.MODEL)
+    rows, prompt = [mx.array(row[None]).astype(mx.bfloat16) for row in data.real_rows(49_152)], [1]
+    mx.eval(rows)
+    start = time.perf_counter()
+    steps = len(list(adapter.stream_generate(model, tokenizer, prompt, "Ban([2])", max_tokens=8)))
+    print(f"\nA step of the model in mlx: {(time.perf_counter() - start) / steps * 1e3:,.0f} ms")
+
+    def line(chain: str, settings: dict[str, Any]) -> list[object]:
+        own, sampler = make_sampler(**settings), ls.Sampler(chain, seed=1)
+
+        def median(draw: Callable[[Any], Any]) -> float:
+            times = []
+            for row in rows * RUNS:
+                start = time.perf_counter()
+                draw(row).item()
+                times.append(time.perf_counter() - start)
+            return float(np.median(times)) * 1e6
+
+        theirs = median(lambda row: own(row - mx.logsumexp(row, keepdims=True)))
+        ours = median(lambda row: mx.array([int(sampler(row)[0])], mx.uint32))
+        return [f"`{chain}`", f"{theirs:,.0f}", f"{ours:,.0f}", f"{theirs / ours:,.1f}"]
+
+    lines = [
+        line("Greedy()", {"temp": 0.0}),
+        line("MinP(0.05) | Temperature(0.8)", {"temp": 0.8, "min_p": 0.05}),
+        line("TopP(0.95) | Temperature(0.8)", {"temp": 0.8, "top_p": 0.95}),
+    ]
+    table("In mlx-lm, microseconds a token", ["Chain", "mlx-lm", "logitsieve", "Ratio"], lines)
 
 
 def adapter_length() -> None:

@@ -90,6 +90,11 @@ def test_the_seed_shown_gives_the_text_again(generate):
     assert explained.stderr.count("Drew ") == 30
 
 
+def test_a_seed_of_minus_1_is_a_fresh_one(generate):
+    first, second = (generate("Hi", "--seed", -1).stderr.split("seed: ")[1] for _ in range(2))
+    assert 0 <= int(first.split()[0]) != int(second.split()[0])
+
+
 def test_tokens_cannot_act_on_the_terminal(generate, tokenizer):
     assert generate(chain=f"Allow({tokenizer.encode(chr(27))})").stdout == "\\x1b" * 30 + "\n"
 
@@ -122,7 +127,7 @@ def test_generate_stops_at_the_end_of_the_context(generate):
         (["--chain", "TopQ(1)"], "did you mean"),
         (["--chain", "Guidance(2)"], "--negative-prompt"),
         (["--negative-prompt", "x"], "needs Guidance"),
-        (["--seed", -1], "--seed must be"),
+        (["--seed", -2], "--seed must be"),
         (["--plugin", "missing.py"], "missing.py"),
         (["z" * 200], "prompt is too long"),
         (["", "--no-chat-template"], "prompt is empty"),

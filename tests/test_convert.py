@@ -1,3 +1,4 @@
+import json
 import shlex
 
 import numpy as np
@@ -169,3 +170,29 @@ def test_what_stays_behind_is_noted():
     prompt, grammar = convert(source, "transformers").notes
     assert prompt.startswith("cfg_negative_prompt is not carried over")
     assert grammar.startswith("--grammar is no part of the sampler")
+
+
+def test_vllm_is_offered_the_chain_that_it_cannot_express():
+    settings = ls.parse_settings("llama-cli --dry-multiplier 0.8 --dry-sequence-breaker . --seed 3")
+    (offer,) = (note for note in convert(settings, "vllm").notes if "vllm_xargs" in note)
+    fields = json.loads(offer[offer.index("{") :])
+    assert ls.parse(fields.pop("vllm_xargs")["logitsieve_chain"]) == ls.parse(
+        "DRY(0.8, breakers=['.'], window=64) | TopK(40) | TopP(0.95) | MinP(0.05) | "
+        "Temperature(0.8)"
+    )
+    assert fields == {"seed": 3, "repetition_penalty": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("source", "engine"),
+    [
+        ("TopK(3)", "vllm"),
+        ("DRY(0.8)", "ollama"),
+        ("Guidance(2) | DRY(0.8)", "vllm"),
+        ("llama-cli --dry-multiplier 0.8 $MORE", "vllm"),
+        ("llama-cli --dry-multiplier 0.8 --ignore-eos", "vllm"),
+    ],
+)
+def test_no_offer_is_made_that_is_needless_or_would_not_hold(source, engine):
+    source = ls.parse_settings(source) if source.startswith("llama") else source
+    assert not any("vllm_xargs" in note for note in convert(source, engine).notes)

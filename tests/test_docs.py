@@ -20,7 +20,7 @@ from scripts import engine_table
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The site must build without these, so importing any of them is made to fail.
-ENGINES = ["llama_cpp", "torch", "transformers", "vllm"]
+ENGINES = ["llama_cpp", "mlx", "mlx_lm", "torch", "transformers", "vllm"]
 SMALLER = {
     "compare": ["--prompts", "2", "--max-tokens", "4"],
     "play": ["--port", "0", "--no-browser"],
@@ -53,8 +53,9 @@ def test_examples_run(page, request):
         if title:
             Path(title).write_text(text)
         elif language == "python":
-            # `make test-engines` runs the example that needs llama.cpp.
-            if "llama_cpp" in text or ("CUDAGraph" in text and not torch.cuda.is_available()):
+            # `make test-engines` runs the examples that need llama.cpp or mlx.
+            needs_engine = "llama_cpp" in text or "mlx_lm" in text
+            if needs_engine or ("CUDAGraph" in text and not torch.cuda.is_available()):
                 compile(text, page.name, "exec")
                 continue
             exec(compile(text, page.name, "exec"), names)

@@ -29,6 +29,19 @@ def test_a_breaker_can_span_tokens(tokenizer):
     assert all(tokenizer.decode(list(ids)).endswith("p!?") for ids in stage.breakers)
 
 
+@pytest.mark.parametrize("text", ["\uff01", "\u300c", "\u300c\u300c", "p\u300c"])
+def test_a_breaker_can_be_split_into_bytes(tokenizer, text):
+    (stage,) = ls.resolve_text(ls.DRY(1, breakers=[text]), tokenizer)
+    assert tuple(tokenizer.encode(text)) in stage.breakers
+    assert all(tokenizer.decode(list(ids)).endswith(text) for ids in stage.breakers)
+
+
+@pytest.mark.parametrize("stage", [ls.Ban(["a\ud800"]), ls.DRY(1, breakers=["\udc80"])])
+def test_a_lone_surrogate_is_named(tokenizer, stage):
+    with pytest.raises(ValueError, match="lone surrogate"):
+        ls.resolve_text(stage, tokenizer)
+
+
 def test_an_overlong_breaker_is_refused(tokenizer):
     with pytest.raises(ValueError, match="40 bytes"):
         ls.resolve_text(ls.DRY(1, breakers=["x" * 41]), tokenizer)

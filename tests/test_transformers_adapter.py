@@ -90,9 +90,7 @@ def test_a_mask_appended_after_the_draw_is_refused(model, fill):
         model.generate(torch.tensor([PROMPT]), max_new_tokens=1, **kwargs)
 
 
-@pytest.mark.parametrize(
-    "chains", [[CHAIN], ["Allow([10])", "Allow([10, 12]) | Temperature(50)"]]
-)
+@pytest.mark.parametrize("chains", [[CHAIN], ["Allow([10])", "Allow([10, 12]) | Temperature(50)"]])
 def test_a_mask_after_the_draw_is_noticed_in_another_list_too(model, chains):
     model.generation_config.update(eos_token_id=None)
     kwargs = generate_kwargs(chains, seed=7)

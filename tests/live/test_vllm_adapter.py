@@ -20,8 +20,11 @@ import logitsieve as ls
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 importlib.import_module("vllm.v1.worker.cpu.shm")  # First, to replace what needs a GPU.
 
+from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
@@ -39,24 +42,24 @@ def model(tokens):
     return torch.tensor(np.random.default_rng(tokens).normal(size=V) * 2).float()
 
 
-def by_hand(chain, seed, prompt, count):
-    sampler = ls.Sampler(chain, seed=seed, prompt=prompt)
+def by_hand(chain, seed, prompt, count, lane=0):
+    sampler = ls.Sampler(chain, seed=seed, prompt=prompt, lane=lane)
     for _ in range(count):
         sampler(model(prompt + sampler.generated))
     return sampler.generated
 
 
-def asking(chain, seed=None, **options):
-    extra = {"logitsieve_chain": chain} | ({} if seed is None else {"logitsieve_seed": seed})
+def asking(chain, seed=None, lane=None, **options):
+    extra = {"logitsieve_chain": chain, "logitsieve_seed": seed, "logitsieve_lane": lane}
+    extra = {name: value for name, value in extra.items() if value is not None}
     params = SamplingParams(extra_args=extra, **options)
     params.update_from_generation_config({}, END)
     return params
 
 
 class Runner:
-    def __init__(self, names=(NAME,), slots=3, **parallel):
-        cpu, config = torch.device("cpu"), SimpleNamespace(reasoning_config=None)
-        config.parallel_config = SimpleNamespace(**parallel)
+    def __init__(self, names=(NAME,), slots=3, **parts):
+        cpu, config = torch.device("cpu"), SimpleNamespace(reasoning_config=None, **parts)
         self.state = RequestState(slots, 64, 64, 0, V, cpu)
         processors = loader.build_custom_logits_processors(config, self.state, False, names)
         self.sampler = Sampler(
@@ -106,12 +109,89 @@ class Runner:
         return self.requests[name][2]
 
 
-def test_feedback_is_not_run_where_requests_change_ranks():
-    runner = Runner(enable_batch_sharded_sampling=True)
-    runner.add("a", asking(CHAIN, 1), [1])
-    runner.add("b", asking("TopP(0.9)", 1), [1])
-    runner.step("a", "b")
-    assert [runner.text("a"), runner.text("b")] == [[END], by_hand("TopP(0.9)", 1, [1], 1)]
+@pytest.mark.parametrize(
+    ("part", "options", "params", "words"),
+    [
+        ("parallel_config", {"enable_batch_sharded_sampling": True}, asking(CHAIN), "sharded"),
+        ("model_config", {"logprobs_mode": "processed_logits"}, asking("", logprobs=0), "give 0"),
+        ("model_config", {"is_diffusion": True}, asking(""), "diffusion"),
+        ("model_config", {"skip_tokenizer_init": True}, asking("Ban(['a'])"), "no tokenizer"),
+        ("speculative_config", {"rejection_sample_method": "fly"}, asking(""), "accepts drafts"),
+        ("watermark_config", {}, asking(""), "watermarking=false"),
+    ],
+)
+def test_a_mode_that_would_be_wrong_is_rejected(part, options, params, words):
+    runner = Runner(**{part: SimpleNamespace(**options)})
+    with pytest.raises(VLLMValidationError, match=words):
+        runner.add("a", params, [1])
+    runner.add("no chain", SamplingParams(logprobs=0), [1])
+
+
+@pytest.fixture(scope="module")
+def config(model_folder):
+    options = {"logits_processors": [NAME], "logprobs_mode": "processed_logprobs"}
+    return EngineArgs(model=model_folder, dtype="float32", **options).create_engine_config()
+
+
+def test_the_real_front_end_rejects_what_its_model_cannot_serve(config, tokenizer):
+    front = InputProcessor(config)
+
+    def admit(params):
+        prompt = {"type": "token", "prompt_token_ids": [1]}
+        return front.process_inputs("a", prompt, params, ("generate",))
+
+    assert admit(asking(f"Ban(['lamp', {len(tokenizer) - 1}]) | DRY(1, breakers=['.'])"))
+    for params, words in [
+        (asking(f"TopK(3) | Ban([{len(tokenizer)}])"), f"Ban holds the token id {len(tokenizer)}"),
+        (asking("TopK(3)", logprobs=1), "processed_logprobs"),
+        (asking("TopK(3)", logprob_token_ids=[1]), "processed_logprobs"),
+        (asking(f"DRY(1, breakers=['{'x' * 41}'])"), "40 bytes"),
+        (asking(f"DRY(1, breakers={list(map(str, range(33)))})"), "32 breakers"),
+    ]:
+        with pytest.raises(VLLMValidationError, match=words):
+            admit(params)
+
+
+def test_text_is_resolved_with_the_servers_tokenizer(config, tokenizer):
+    chain = "Allow([1, 2, 3]) | DRY(9, allowed_length=0, breakers=['!'])"
+    runner = Runner(model_config=config.model_config)
+    runner.add("a", asking(chain, 7), [1])
+    for _ in range(12):
+        runner.step("a")
+    assert runner.text("a") == by_hand(ls.resolve_text(chain, tokenizer), 7, [1], 12)
+    assert runner.text("a") != by_hand(chain.replace("'!'", ""), 7, [1], 12)
+
+
+def test_lanes_keep_groups_of_completions_apart():
+    runner = Runner(slots=4)
+    for lane, seed in enumerate((7, 8)):
+        params = asking("Temperature(3)", lane=lane or None, n=2)
+        params.seed = seed
+        parent = ParentRequest(SimpleNamespace(request_id="", external_req_id="", params=params))
+        for child in range(2):
+            runner.add((lane, child), parent.get_child_info(child)[1], [1])
+    for _ in range(5):
+        runner.step(*runner.requests)
+    for lane, child in runner.requests:
+        assert runner.text((lane, child)) == by_hand(
+            "Temperature(3)", 7 + lane + child, [1], 5, lane
+        )
+    assert runner.text((0, 1)) != runner.text((1, 0))
+
+
+def test_every_field_of_a_request_is_accounted_for():
+    refused = """presence_penalty frequency_penalty repetition_penalty trace_decode_token_ids
+        watermarking logprobs logprob_token_ids"""  # The last three only in some engines.
+    used = "n seed extra_args"
+    ahead = "logit_bias allowed_token_ids bad_words min_tokens structured_outputs"
+    after = "temperature top_p top_k min_p thinking_token_budget"
+    not_sampling = """stop stop_token_ids ignore_eos max_tokens prompt_logprobs flat_logprobs
+        prompt_logprob_token_ids prompt_logprob_start detokenize skip_special_tokens skip_clone
+        spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval
+        output_text_buffer_length skip_reading_prefix_cache repetition_detection
+        routed_experts_prompt_start"""
+    fields = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+    assert fields == set(" ".join([refused, used, ahead, after, not_sampling]).split())
 
 
 def test_each_request_has_its_own_chain_and_others_are_left_alone(monkeypatch):
@@ -126,7 +206,7 @@ def test_each_request_has_its_own_chain_and_others_are_left_alone(monkeypatch):
     runner.add("b", with_own_seed, [4])
     calls = []
     monkeypatch.setattr(
-        "logitsieve.adapters.vllm.draw",
+        "logitsieve.adapters.vllm.processor.draw",
         lambda x, *a, **k: calls.append(len(x)) or ls.draw(x, *a, **k),
     )
     for order in [("a", "plain", "b"), ("b", "a", "plain"), ("plain", "b", "a")] * 3:
@@ -198,7 +278,9 @@ def test_drafts_are_scored_as_the_steps_that_they_stand_for():
     [
         (asking("TopQ(1)"), "did you mean"),
         (asking("TopK(1.5)"), "k must be"),
-        (asking("Ban(['word'])"), "token ids"),
+        (asking("", lane=-1), "logitsieve_lane must"),
+        (asking("", lane=[1, 2]), "logitsieve_lane"),
+        (asking("", trace_decode_token_ids=[1]), "trace_decode_token_ids"),
         (asking("Guidance(2)"), "Guidance"),
         (asking(" | ".join(["Mirostat(3)"] * 9)), "limited to 8"),
         (asking(7), "which is text"),
@@ -215,10 +297,9 @@ def test_a_bad_request_is_rejected(params, words):
         validate(params)
 
 
-@pytest.mark.parametrize("chain", ["Ban([64])", "Allow([1]) | Ban([1])"])
-def test_a_chain_that_fails_later_ends_only_its_own_request(chain):
+def test_a_chain_that_fails_later_ends_only_its_own_request():
     runner = Runner()
-    runner.add("bad", asking(chain), [1])
+    runner.add("bad", asking("Allow([1]) | Ban([1])"), [1])
     runner.add("good", asking(CHAIN, 7), [1])
     runner.step("bad", "good")
     assert (runner.text("bad"), runner.text("good")) == ([END], by_hand(CHAIN, 7, [1], 1))

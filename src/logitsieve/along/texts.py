@@ -12,7 +12,16 @@ from logitsieve.backends.host import SHORT_LIST
 from logitsieve.chain import Ids
 from logitsieve.core import arguments
 from logitsieve.core.arguments import Shape, of_row
-from logitsieve.core.arrays import FLOAT32, FLOAT64, check_tensor, is_tensor, read_logits, to_numpy
+from logitsieve.core.arrays import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    MARKED_BFLOAT16,
+    check_tensor,
+    is_tensor,
+    read_logits,
+    to_numpy,
+)
 from logitsieve.core.batch import Batch
 from logitsieve.core.faults import RowError
 from logitsieve.core.request import Request
@@ -141,4 +150,4 @@ def _unread(logits: Any, name: str) -> Any:
         read_logits(logits[(slice(0, 0),) * (logits.ndim - 1)], name)
         return logits
     array, _ = read_logits(logits, name)
-    return array if isinstance(logits, list | tuple) else np.asarray(logits)
+    return array.view(MARKED_BFLOAT16) if array.dtype == BFLOAT16 else array

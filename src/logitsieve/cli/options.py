@@ -51,7 +51,10 @@ Device = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.", show_default="cuda, if there is one"),
 ]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same tokens.")]
+Seed = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="The same seed gives the same tokens. -1 takes a fresh one."),
+]
 ChatTemplate = Annotated[
     bool, typer.Option(help="Put the prompt in the model's chat template, if it has one.")
 ]
@@ -65,10 +68,10 @@ Plugins = Annotated[
 
 
 def chosen_seed(seed: int | None) -> int:
-    if seed is None:
+    if seed in (None, -1):  # The engines take -1 for a fresh seed.
         return secrets.randbits(32)  # Short enough to type again.
     if not 0 <= seed < 2**64:
-        raise ValueError(f"--seed must be in [0, 2**64), not {seed}")
+        raise ValueError(f"--seed must be in [0, 2**64), or -1 for a fresh one, not {seed}")
     return seed
 
 

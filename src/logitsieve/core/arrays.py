@@ -7,6 +7,7 @@ import numpy as np
 import numpy.ma  # NumPy would import it in a first call, where a fork could leave it half done.
 from numpy.typing import NDArray
 
+from logitsieve.core.foreign import read_foreign
 from logitsieve.support.limits import MAX_VOCABULARY
 
 Array = NDArray[Any]
@@ -14,6 +15,8 @@ Array = NDArray[Any]
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 BFLOAT16 = np.dtype(np.uint16)
 """NumPy has no bfloat16, so its bits travel under this type."""
+MARKED_BFLOAT16 = np.dtype(np.uint16, metadata={"bfloat16": True})
+"""For bits that will be read as logits again, when a caller's own integers must be refused."""
 
 
 def is_tensor(value: object) -> bool:
@@ -31,10 +34,23 @@ def to_numpy(value: Any, name: str) -> Array:
     if is_tensor(value):
         value = value.float() if value.dtype == sys.modules["torch"].bfloat16 else value
         return value.numpy(force=True)  # type: ignore[no-any-return]
+    array, is_bfloat16 = _on_host(value, name)
+    return widen(array, FLOAT32) if is_bfloat16 else array
+
+
+def _on_host(value: Any, name: str) -> tuple[Array, bool]:
+    """Anything but a tensor as an array, and whether that holds the bits of bfloat16."""
     try:
-        return np.asarray(value)
-    except ValueError:
-        raise ValueError(f"{name} has rows of different lengths") from None
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        if hasattr(value, "__dlpack__"):
+            return read_foreign(value, name)
+        if "inhomogeneous" in str(error):
+            raise ValueError(f"{name} has rows of different lengths") from None
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype == object and array is not value and hasattr(value, "__dlpack__"):
+        return read_foreign(value, name)
+    return array, False
 
 
 def read_logits(logits: Any, name: str = "logits") -> tuple[Array, Any]:
@@ -82,9 +98,10 @@ def _from_tensor(tensor: Any, name: str) -> Array:
 def _from_numbers(logits: Any, name: str) -> Array:
     if isinstance(logits, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array: pass {name}.filled(-np.inf)")
-    array = to_numpy(logits, name)
+    array, is_bfloat16 = _on_host(logits, name)
     kind = array.dtype
-    if kind.name == "bfloat16":  # From ml_dtypes, which JAX uses.
+    # The named type is from ml_dtypes, which JAX uses.
+    if is_bfloat16 or kind.name == "bfloat16" or kind.metadata == MARKED_BFLOAT16.metadata:
         return array.view(BFLOAT16)
     if isinstance(logits, list | tuple) and kind.kind in "iuf":
         return array.astype(FLOAT64, copy=False)

@@ -1,10 +1,10 @@
 """From the text that stages name to token ids, and from ids to text."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from logitsieve.chain import Chain
+from logitsieve.chain import Chain, Stage
 from logitsieve.core.plan import ChainLike
 from logitsieve.stages.base import Builtin
 from logitsieve.stages.parameters import Phrase
@@ -13,6 +13,7 @@ from logitsieve.syntax import parse
 # llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
 MAX_BREAKER_BYTES, MAX_BREAKER_TOKENS = 40, 20
 _REMEMBERED_BREAKERS = 64
+_BROKEN = "\ufffd"  # What a tokenizer decodes part of a character to.
 
 
 def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
@@ -22,8 +23,8 @@ def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
       tokenizer's spelling with and without a space before it. A model can still spell the word with
       other tokens.
     - `DRY(..., breakers=["text"])` follows llama.cpp. Every token that contains the text is a
-      breaker. So is a token that ends with the start of the text, when the rest of it follows. The
-      text is limited to 40 bytes.
+      breaker. So is a token that ends with the start of the text, when the rest of it follows, even
+      if they meet inside a character. The text is limited to 40 bytes.
 
     Args:
         chain: A stage, a chain or its text.
@@ -34,6 +35,26 @@ def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
         A new chain that names only token ids.
     """
     return TokenTexts(tokenizer).resolve(chain)
+
+
+def named_texts(stages: Iterable[Stage]) -> set[str]:
+    """The text in these stages that needs a tokenizer."""
+    listener = _Listener()
+    for stage in stages:
+        if isinstance(stage, Builtin):
+            stage.resolved(listener)
+    return listener.texts
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.texts: set[str] = set()
+
+    def spellings(self, text: str) -> list[Phrase]:
+        self.texts.add(text)
+        return [0]
+
+    breakers = spellings
 
 
 class TokenLabels:
@@ -69,6 +90,10 @@ class TokenTexts:
         return Chain(s.resolved(self) if isinstance(s, Builtin) else s for s in stages)
 
     def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"{text!r} is not valid text: it holds a lone surrogate") from None
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     @functools.cached_property
@@ -116,7 +141,25 @@ class TokenTexts:
                 found.append(token)
             elif piece.endswith(starts):
                 found += [(token, *rests[start]) for start in starts if piece.endswith(start)]
-        return found
+        return found if text.isascii() else found + self._breakers_in_bytes(text)
+
+    def _breakers_in_bytes(self, text: str) -> list[Phrase]:
+        """Those whose first token ends inside a character, which its text does not show."""
+        anchor, decode = self._anchor[0], self.tokenizer.decode
+        rests = dict.fromkeys(
+            tuple(ids[cut:][:MAX_BREAKER_TOKENS])
+            for ids in (self._continuation(text), self._continuation(f" {text}"))
+            for cut in range(1, len(ids))
+            if self.text_of(ids[cut]).startswith(_BROKEN)
+        )
+        firsts = [t for t, piece in enumerate(self._texts) if piece.endswith(_BROKEN)] * bool(rests)
+        return [
+            (first, *rest)
+            for rest in rests
+            if text not in decode([*anchor, *rest])
+            for first in firsts
+            if text in decode([*anchor, first, *rest])
+        ]
 
     def _continuation(self, text: str) -> list[int]:
         """The ids of text that follows other text, without a word-start mark put before it."""

@@ -1,6 +1,7 @@
 """Writes settings for another engine, reads them back, and compares the two chains."""
 
 import dataclasses
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,10 +17,12 @@ from logitsieve.settings.loading import read_source
 from logitsieve.settings.profile import Profile, family_of
 from logitsieve.settings.settings import Settings, build, changed, provenance
 from logitsieve.settings.writers import needs_a_request, write
+from logitsieve.stages.base import Feedback, is_builtin
 from logitsieve.stages.edit import Guidance
 from logitsieve.stages.history import Historical
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
+from logitsieve.support.limits import MAX_VLLM_FEEDBACK
 from logitsieve.syntax import parse
 
 _NEGATIVE_PROMPTS = (
@@ -101,6 +104,7 @@ class _Target:
         self, profile: Profile, stages: list[Stage], ends: tuple[int, ...], carried: dict[str, Any]
     ) -> None:
         self._profile, self._ends, self._carried = profile, ends, carried
+        self._stages = stages
         self._wanted = list(map(_whole_windows, simplified(stages)))
 
     def nearest(
@@ -116,7 +120,27 @@ class _Target:
                 refusal = error
         if not attempts:
             raise refusal
-        return min(attempts, key=lambda attempt: len(attempt.differences))
+        best = min(attempts, key=lambda attempt: len(attempt.differences))
+        is_whole = not (self._beside_the_chain(left_out, []) or unread_in(list(findings)))
+        if best.differences and is_whole:
+            best.notes.extend(self._offer())
+        return best
+
+    def _offer(self) -> Iterator[str]:
+        """The request that has vLLM run the very chain, through logitsieve's adapter."""
+        stages = self._stages
+        if (
+            self._profile.family == "vllm"
+            and all(is_builtin(stage) and not isinstance(stage, Guidance) for stage in stages)
+            and sum(isinstance(stage, Feedback) for stage in stages) <= MAX_VLLM_FEEDBACK
+        ):
+            # A model's generation config can set this penalty, which the adapter refuses.
+            fields = self._carried | {"repetition_penalty": 1.0}
+            fields["vllm_xargs"] = {"logitsieve_chain": str(Chain(stages))}
+            yield (
+                "vLLM runs this very chain if it is served with --logits-processors "
+                f"logitsieve.adapters.vllm:ChainProcessor and sent {json.dumps(fields)}"
+            )
 
     def _fitted(self) -> Iterator[dict[str, Any]]:
         # An engine's own way to be greedy may skip stages, or need a place that one of them holds.

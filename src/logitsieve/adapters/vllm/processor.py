@@ -1,109 +1,66 @@
-"""A logits processor for vLLM's V2 model runner, which draws with each request's own chain.
-
-```sh
-vllm serve MODEL --logits-processors logitsieve.adapters.vllm:ChainProcessor
-```
+"""The processor in vLLM's worker.
 
 Steps and histories are worked out from vLLM's own tensors, so the host need not wait for them.
 """
 
 import logging
 import math
+import weakref
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from logitsieve.core import arguments
+from logitsieve.adapters.vllm.admission import Engine, Request, asking_engine, read_request
 from logitsieve.core.device_state import DeviceState
-from logitsieve.core.plan import Plan, plan_for
+from logitsieve.core.plan import plan_for
 from logitsieve.sampling import draw, sample
 from logitsieve.support.extras import require
+from logitsieve.support.limits import MAX_VLLM_FEEDBACK
 
 interface = require("vllm.v1.worker.gpu.sample.logits_processor", "vllm")
 torch = require("torch", "vllm")
 
-__all__ = ["ChainProcessor"]
-
-CHAIN, SEED = "logitsieve_chain", "logitsieve_seed"
-MOST_FEEDBACK = 8
 _REMEMBERED_STEPS = 32
 """A request can be resumed at, or speculate from, any of this many latest steps."""
-_NEUTRAL = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 _logger = logging.getLogger("vllm.logitsieve")
-
-
-class _Request(NamedTuple):
-    plan: Plan
-    seed: int | None
-    end_token: int | None
-    prompt_length: int = 0
-    is_possible: bool = True
 
 
 class _Past(NamedTuple):
     """What a request with feedback state has left behind. It may only have been preempted."""
 
-    request: _Request
+    request: Request
     tokens: Any
     states: Any
-
-
-def _read_request(params: Any) -> _Request | None:
-    given = {k: v for k, v in (params.extra_args or {}).items() if k.startswith("logitsieve")}
-    if not given:
-        return None
-    if set(given) - {SEED} != {CHAIN} or not isinstance(given[CHAIN], str):
-        raise ValueError(f"logitsieve takes {CHAIN}, which is text, and with it {SEED}")
-    try:
-        plan = plan_for(given[CHAIN])
-        seed = arguments.read_counters(SEED, given[SEED], 64, (0,)) if SEED in given else None
-    except TypeError as error:  # vLLM turns only a ValueError into a reply.
-        raise ValueError(str(error)) from None
-    if plan.needs_negative:
-        raise ValueError("Guidance needs a second set of logits, which vLLM does not give")
-    if len(plan.feedback) > MOST_FEEDBACK:
-        raise ValueError(f"in vLLM a chain is limited to {MOST_FEEDBACK} feedback stages")
-    for name, neutral in _NEUTRAL.items():
-        if getattr(params, name) != neutral:
-            raise ValueError(
-                f"vLLM's own {name}={getattr(params, name)} would act before the chain. It can "
-                f"come from the model's generation config: send {name}={neutral}"
-            )
-    if seed is None:
-        return _Request(
-            plan, None if params.seed is None else params.seed % 2**64, params.eos_token_id
-        )
-    if not isinstance(seed, int):
-        raise ValueError(f"{SEED} must be one integer")
-    if params.n > 1:
-        raise ValueError(f"{SEED} would make all n completions alike: use vLLM's own seed")
-    return _Request(plan, seed, params.eos_token_id)
 
 
 class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,misc]
     """Draws each request's token with its own chain, and leaves only that token's logit finite.
 
-    A request gives its chain's text as `logitsieve_chain`, and may give `logitsieve_seed`, in
-    `vllm_xargs` or `SamplingParams.extra_args`. vLLM's own temperature and cuts then have no effect
-    on it. Other requests are left alone. vLLM makes the processor and calls its methods.
+    A request gives its chain's text as `logitsieve_chain`, and may give `logitsieve_seed` and
+    `logitsieve_lane`, in `vllm_xargs` or `SamplingParams.extra_args`. vLLM's own temperature and
+    cuts then have no effect on it. Other requests are left alone. vLLM makes the processor and
+    calls its methods.
 
     Args:
         vllm_config: The engine's configuration.
         req_states: vLLM's table of running requests, which holds their tokens and lengths.
     """
 
+    _in_this_process: ClassVar[Callable[[], Engine | None]] = staticmethod(lambda: None)
+
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._engine, slots, device = req_states, req_states.max_num_reqs, req_states.device
-        self._requests: list[_Request | None] = [None] * slots
+        self._requests: list[Request | None] = [None] * slots
         self._lengths = np.zeros(slots, np.int64)
         self._resumed: list[int] = []
-        parallel = getattr(vllm_config, "parallel_config", None)
-        self._changes_ranks = getattr(parallel, "enable_batch_sharded_sampling", False) is True
+        self._served = Engine(vllm_config, req_states.vocab_size)
+        ChainProcessor._in_this_process = weakref.ref(self._served)
         self._departed: deque[_Past] = deque(maxlen=4 * slots)
         with torch.inference_mode(False):
-            shape = (slots, _REMEMBERED_STEPS, 1 + MOST_FEEDBACK)
+            shape = (slots, _REMEMBERED_STEPS, 1 + MAX_VLLM_FEEDBACK)
             self._states = torch.zeros(shape, dtype=torch.float64, device=device)
             """For a slot's latest lengths: that length, and the feedback state at it."""
         # Compile now, and not while the first request holds up a batch.
@@ -113,13 +70,14 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
     def validate_params(cls, sampling_params: Any) -> None:
         """Raise a `ValueError` for a request whose chain or seed cannot be served.
 
-        A chain must parse, name no text, and have no `Guidance` and at most 8 feedback stages.
-        vLLM's own three penalties must be off, since they would act before the chain.
+        A chain must parse, name only tokens of this model, and have no `Guidance` and at most 8
+        feedback stages. vLLM's own three penalties must be off, since they would act before the
+        chain, and the request must not ask for processed log-probabilities.
 
         Args:
             sampling_params: The request's `SamplingParams`.
         """
-        _read_request(sampling_params)
+        read_request(sampling_params, asking_engine() or ChainProcessor._in_this_process())
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         """Take note of a new or resumed request, and return whether it asks for a chain.
@@ -135,15 +93,12 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
             )
         self._requests[req_idx], self._lengths[req_idx] = None, 0
         try:
-            request = _read_request(sampling_params)
+            request = read_request(sampling_params, self._served)
         except ValueError as error:  # Only for a caller that has skipped `validate_params`.
             _logger.error("logitsieve is ending a request: %s", error)
-            request = _Request(plan_for(""), 0, sampling_params.eos_token_id, is_possible=False)
+            request = Request(plan_for(""), 0, 0, sampling_params.eos_token_id, is_possible=False)
         if request is None:
             return False
-        if obstacle := self._obstacle(request.plan):
-            _logger.error("logitsieve is ending a request: %s", obstacle)
-            request = request._replace(plan=plan_for(""), is_possible=False)
         if request.seed is None:  # vLLM seeds this generator alike on all tensor-parallel ranks.
             request = request._replace(seed=int(np.random.randint(2**63)))
         prompt_length = int(self._engine.prompt_len.np[req_idx])
@@ -153,14 +108,6 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
             if self._engine.prefill_len.np[req_idx] > prompt_length:
                 self._resumed.append(req_idx)
         return True
-
-    def _obstacle(self, plan: Plan) -> str | None:
-        """What `validate_params` could not know, since it is told nothing of the engine."""
-        if plan.largest_id >= self._engine.vocab_size:
-            return f"no token {plan.largest_id}"
-        if plan.feedback and self._changes_ranks:
-            return "feedback state cannot follow it under --enable-batch-sharded-sampling"
-        return None
 
     def apply_staged_writes(self) -> None:
         """Restore the feedback state of resumed requests, once vLLM has written their tokens."""
@@ -209,6 +156,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         ours, lengths = logits[rows], ctx.pos[rows] + 1
         chains = [one.plan.chain for one in requests]
         given: dict[str, Any] = {"seed": [one.seed for one in requests], "on_invalid": "flag"}
+        given["lane"] = [one.lane for one in requests]
         given["step"] = (lengths - prompt_lengths).clamp(min=0)
         if any(one.plan.reads_history for one in requests):
             ids = self._engine.all_token_ids.gpu[:, : self._lengths[slot_list].max()][slots]
@@ -241,7 +189,8 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
             table = state.tensor
         else:
             table = self._sent(
-                [(*row, *[0] * MOST_FEEDBACK)[:MOST_FEEDBACK] for row in state], torch.float64
+                [(*row, *[0] * MAX_VLLM_FEEDBACK)[:MAX_VLLM_FEEDBACK] for row in state],
+                torch.float64,
             )
         entries = torch.cat([lengths[:, None], table], 1)
         self._states[slots, lengths % _REMEMBERED_STEPS, : entries.shape[1]] = entries
