@@ -43,7 +43,7 @@ setup: .venv/.ready
 	touch $@
 
 .venv/.ready: .venv/.pip-ready pyproject.toml constraints.txt
-	$(INSTALL) --editable ".[eval,gpu,play]" --group dev >&2
+	$(INSTALL) --editable ".[chat,eval,gpu,play]" --group dev >&2
 	touch $@ .venv/.run-ready .venv/.docs-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone
@@ -118,7 +118,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.peers-ready .venv/.browser-ready
+bench: .venv/.peers-ready .venv/.browser-ready .venv/llama-server/.ready
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu:

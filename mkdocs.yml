@@ -11,6 +11,7 @@ nav:
       - choosing.md
       - models.md
   - Guides:
+      - chat.md
       - explain.md
       - playground.md
       - comparing.md
@@ -28,6 +29,7 @@ nav:
       - API:
           - Overview: api/index.md
           - api/sampling.md
+          - api/generation.md
           - api/chains.md
           - api/stages.md
           - api/explain.md

@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import along, chains, engines, fidelity, playground, resources, scaling, sharding
+from benchmarks import (
+    along,
+    chains,
+    engines,
+    fidelity,
+    playground,
+    resources,
+    scaling,
+    sharding,
+    writing,
+)
 
 SECTIONS = {
     section.__name__: section
@@ -26,6 +36,9 @@ SECTIONS = {
         engines.engines,
         engines.mlx,
         engines.adapter_length,
+        writing.loop,
+        writing.drafts,
+        writing.server,
         sharding.sharding,
         playground.playground,
         resources.startup,

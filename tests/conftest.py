@@ -1,7 +1,12 @@
 """The backends, and a tiny random model with a real tokenizer."""
 
+import contextlib
+
 import pytest
 from tiny import train_tokenizer
+
+import logitsieve as ls
+from logitsieve.generation.transformers import TransformersModel
 
 
 @pytest.fixture(scope="session")
@@ -69,3 +74,29 @@ def any_model_is_tiny(model_folder, monkeypatch):
     for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
         load = auto.from_pretrained
         monkeypatch.setattr(auto, "from_pretrained", lambda _, f=load, **k: f(model_folder, **k))
+
+
+@pytest.fixture(scope="session")
+def tiny(model_folder):
+    return ls.load_model(model_folder, "cpu")
+
+
+@pytest.fixture
+def model_runs(monkeypatch):
+    """The ids that each pass of a transformers model was given."""
+    runs, run = [], TransformersModel.run
+
+    def counted(self, rows, *arguments):
+        runs.extend(rows)
+        return run(self, rows, *arguments)
+
+    monkeypatch.setattr(TransformersModel, "run", counted)
+    return runs
+
+
+@pytest.fixture
+def serve_api(tiny):
+    from served import serving
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *access, **setup: stack.enter_context(serving(tiny, *access, **setup))

@@ -23,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENGINES = ["llama_cpp", "mlx", "mlx_lm", "torch", "transformers", "vllm"]
 SMALLER = {
     "compare": ["--prompts", "2", "--max-tokens", "4"],
+    "serve": ["--port", "0"],
     "play": ["--port", "0", "--no-browser"],
 }
 
@@ -55,6 +56,9 @@ def test_examples_run(page, request):
         elif language == "python":
             # `make test-engines` runs the examples that need llama.cpp or mlx.
             needs_engine = "llama_cpp" in text or "mlx_lm" in text
+            if "127.0.0.1:8432" in text:
+                port = request.getfixturevalue("serve_api")().port
+                text = text.replace("8432", str(port))
             if needs_engine or ("CUDAGraph" in text and not torch.cuda.is_available()):
                 compile(text, page.name, "exec")
                 continue

@@ -23,8 +23,8 @@ def test_everything_imported_is_declared():
     )
     modules = {*map("".join, imports), *re.findall(r'require\("(\w+)', source)}
     names = {module.replace("_", "-") for module in modules - sys.stdlib_module_names}
-    assert names - set(DECLARED) == {"llama-cpp", "yaml"}
-    assert {"llama-cpp-python", "pyyaml"} <= set(DECLARED)  # These are their packages.
+    assert names - set(DECLARED) == {"ahocorasick", "llama-cpp", "yaml"}
+    assert {"pyahocorasick", "llama-cpp-python", "pyyaml"} <= set(DECLARED)  # Their packages.
 
 
 def test_packages_whose_private_parts_we_use_are_capped():

@@ -6,6 +6,7 @@ from logitsieve.chain import Chain, Context, Stage
 from logitsieve.core.results import Draw
 from logitsieve.core.tokenizer import resolve_text
 from logitsieve.explaining import Explanation, explain
+from logitsieve.generation import Model, Reply, generate, load_model
 from logitsieve.prepared import PreparedBatch
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import draw, logprobs, probs, sample
@@ -26,10 +27,10 @@ from logitsieve.syntax import parse
 
 __version__ = "0.1.0"
 __all__ = [
-    "Audit", "Chain", "Context", "Conversion", "Draw", "Explanation", "PreparedBatch", "Sampler",
-    "Scored", "Settings", "Stage", "Verified", "audit", "classic", "convert", "draw", "explain",
-    "load_settings", "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample",
-    "score", "verify",
+    "Audit", "Chain", "Context", "Conversion", "Draw", "Explanation", "Model", "PreparedBatch",
+    "Reply", "Sampler", "Scored", "Settings", "Stage", "Verified", "audit", "classic", "convert",
+    "draw", "explain", "generate", "load_model", "load_settings", "logprobs", "parse",
+    "parse_settings", "probs", "resolve_text", "sample", "score", "verify",
 ]  # fmt: skip
 
 # Type checkers know the stages by the imports above. A new one is public without being listed.

@@ -6,7 +6,6 @@ import threading
 import pytest
 import uvicorn
 
-from logitsieve.generation.transformers import TransformersModel
 from logitsieve.playground.app import make_app
 from logitsieve.playground.clipboard import Launch
 from logitsieve.playground.loading import Loader
@@ -36,15 +35,3 @@ def address(serve, model_folder):
     address, loader = serve(model_folder)
     loader.run()
     return address
-
-
-@pytest.fixture
-def model_runs(monkeypatch):
-    runs, next_batch = [], TransformersModel.next_batch
-
-    def counted(self, rows, cache=None):
-        runs.append(rows)
-        return next_batch(self, rows, cache)
-
-    monkeypatch.setattr(TransformersModel, "next_batch", counted)
-    return runs

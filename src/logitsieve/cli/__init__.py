@@ -6,6 +6,7 @@ import typer
 
 from logitsieve import __version__
 from logitsieve.cli.audit import audit
+from logitsieve.cli.chat import chat
 from logitsieve.cli.compare import compare
 from logitsieve.cli.compile import compile_kernels
 from logitsieve.cli.convert import convert
@@ -14,9 +15,10 @@ from logitsieve.cli.generate import generate
 from logitsieve.cli.listing import stages
 from logitsieve.cli.output import ending_cleanly
 from logitsieve.cli.play import play
+from logitsieve.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, explain, audit, convert, play, compare, stages):
+for command in (generate, chat, serve, explain, audit, convert, play, compare, stages):
     app.command()(ending_cleanly(command))
 app.command("compile")(ending_cleanly(compile_kernels))
 

@@ -1,4 +1,4 @@
-"""The chain that `generate` and `explain` run: from --chain, or from another engine's settings."""
+"""The chain that a command runs: from --chain, or from another engine's settings."""
 
 from pathlib import Path
 from typing import Any, NoReturn
@@ -7,7 +7,7 @@ from logitsieve.chain import Chain
 from logitsieve.cli import options
 from logitsieve.cli.output import say_findings
 from logitsieve.cli.sources import find_source, read_settings
-from logitsieve.core.tokenizer import resolve_text
+from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.settings.engines import native_name, profile_of
 from logitsieve.settings.findings import unread_in
 from logitsieve.settings.settings import Settings, provenance
@@ -48,7 +48,7 @@ class ChosenChain:
             raise ValueError("give either --chain or --settings")
         if settings is None and (engine, pick) != (None, None):
             raise ValueError(f"{'--pick' if engine is None else '--engine'} goes with --settings")
-        stages = options.load_plugins(plugins)
+        self.stages = options.load_plugins(plugins)
         self._engine, self._negative_prompt = engine, negative_prompt
         self._source = None if settings is None else find_source(settings, engine, pick)
         self.seed: int | None = None
@@ -56,7 +56,7 @@ class ChosenChain:
         self.shown: Chain
         """The chain as people read it, with text where it names any."""
         if self._source is None:
-            self.shown = parse(options.DEFAULT_CHAIN if text is None else text, stages)
+            self.shown = parse(options.DEFAULT_CHAIN if text is None else text, self.stages)
         else:
             found = _whole(read_settings(self._source, engine, None))
             seed = found.values.get(native_name("seed", profile_of(found.engine)) or "")
@@ -64,11 +64,11 @@ class ChosenChain:
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
 
-    def with_ids(self, tokenizer: Any, model: str | None) -> Chain:
+    def with_ids(self, texts: TokenTexts | None, model: str | None) -> Chain:
         """The chain with ids for its text. Settings are laid over the model's own."""
         if self._source is None:
-            return resolve_text(self.shown, _NoText() if tokenizer is None else tokenizer)
-        found = _whole(read_settings(self._source, self._engine, model, tokenizer))
+            return (texts or TokenTexts(_NoText())).resolve(self.shown)
+        found = _whole(read_settings(self._source, self._engine, model, texts))
         say_findings(found)
         self.shown = Chain(step.stage for step in provenance(found).steps)
         self._check_guidance(found.chain)

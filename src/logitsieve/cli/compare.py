@@ -15,7 +15,7 @@ from logitsieve.comparing import corpus, tables
 from logitsieve.comparing.study import Author, Study
 from logitsieve.core.plan import plan_for
 from logitsieve.core.tokenizer import resolve_text
-from logitsieve.generation import load_model
+from logitsieve.generation.loading import load_runner
 from logitsieve.sampling import sample
 from logitsieve.stages.edit import Guidance
 from logitsieve.support.terminal import visible
@@ -53,7 +53,7 @@ def compare(
         _check_writable(report, text)
     documents = corpus.addresses() if text is None else [corpus.read_text(text)]
 
-    loaded = load_model(model, device, max_tokens)
+    loaded = load_runner(model, device)
     if corpus.PROMPT_TOKENS + max_tokens > loaded.context_size:
         raise ValueError(
             f"this model's context holds {loaded.context_size:,} tokens, "
@@ -62,7 +62,7 @@ def compare(
     authors = [Author(tables.HUMAN, None)]
     authors += [Author(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed]
     passages = corpus.choose_passages(documents, loaded.tokenizer, prompts, max_tokens, seed)
-    first_logits, _ = loaded.next_logits(passages[0].prompt)
+    first_logits = loaded.new_cache().logits(passages[0].prompt)[0]
     # A bad id is found now, and not after the chains before it have run.
     for author in authors[1:]:
         sample(first_logits, plan_for(author.chain).chain, backend="reference")

@@ -13,7 +13,7 @@ from logitsieve.cli.chain_source import ChosenChain
 from logitsieve.cli.logits_file import read_logits_file
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import tables
-from logitsieve.generation import load_model
+from logitsieve.generation.loading import load_runner
 
 TokenIds = Annotated[
     str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")
@@ -61,13 +61,16 @@ def explain(
         row, tokenizer = read_logits_file(logits)
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
-        loaded = load_model(model, device, 0)
-        given["prompt"], tokenizer = loaded.encode(prompt, chat_template), loaded.tokenizer
-        row = loaded.next_logits(given["prompt"])[0]
+        loaded = load_runner(model, device, with_kernel=False)
+        given["prompt"] = loaded.encode(loaded.as_prompt(prompt, chat_template))
+        row, tokenizer = loaded.new_cache().logits(given["prompt"])[0], loaded.tokenizer
         if negative_prompt is not None:
-            against = loaded.encode(negative_prompt, chat_template, "negative prompt")
-            given["negative"] = loaded.next_logits(against)[0]
-    stages = chosen.with_ids(tokenizer, model if logits is None else None)
+            against = loaded.as_prompt(negative_prompt, chat_template)
+            given["negative"] = loaded.new_cache().logits(
+                loaded.encode(against, "negative prompt")
+            )[0]
+    texts = None if tokenizer is None else TokenTexts(tokenizer)
+    stages = chosen.with_ids(texts, model if logits is None else None)
 
     asked = list(dict.fromkeys(t for text in tokens or () for t in _tokens_for(text, tokenizer)))
     # One draw does not repay compiling or loading the kernel, and the reference defines its token.

@@ -61,6 +61,33 @@ ChatTemplate = Annotated[
 NegativePrompt = Annotated[
     str | None, typer.Option(metavar="TEXT", help="What Guidance steers away from.")
 ]
+MaxTokens = Annotated[int, typer.Option(min=0, metavar="N", help="Stop after this many.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
+Stop = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TEXT", help="End the text here, and leave this out. Can be repeated."),
+]
+Avoid = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PHRASE", help="Never write this, in any letter case. Can be repeated."),
+]
+AvoidFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--avoid-file", metavar="FILE", help="Phrases to avoid, one on each line."),
+]
+Schema = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A JSON schema for the text: a file, or the JSON itself."),
+]
+DraftName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Write faster by guessing: a smaller model, or lookup to use repeats in the text.",
+    ),
+]
+Explain = Annotated[bool, typer.Option("--explain", help="Explain each step on stderr.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")]
 Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE", help="Run a Python file that defines stages."),

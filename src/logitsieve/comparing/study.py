@@ -9,7 +9,7 @@ import numpy as np
 from logitsieve.chain import Chain
 from logitsieve.comparing.corpus import Passage
 from logitsieve.comparing.measures import Text, score
-from logitsieve.generation import Model
+from logitsieve.generation.model import Runner
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import logprobs
 
@@ -32,7 +32,7 @@ class Author:
 
 @dataclass
 class Study:
-    model: Model
+    model: Runner
     passages: list[Passage]
     authors: list[Author]
     """The people first."""
@@ -69,7 +69,7 @@ class Study:
             else:
                 result = sampler.draw(logits)
                 tokens, found = result.token.tolist(), result.raw_logprob.tolist()
-                is_open &= [not self.model.is_end(token) for token in tokens]
+                is_open &= [token not in self.model.end_tokens for token in tokens]
             for row in np.flatnonzero(is_open):
                 texts[row].append(tokens[row])
                 totals[row] += found[row]

@@ -62,6 +62,11 @@ class Plan:
         self.encoded: dict[str, Any] = {}
         """Each backend's own layout of the program."""
 
+    def check_ids(self, vocabulary: int) -> None:
+        if self.largest_id >= vocabulary > 0:
+            stage = type(self.chain[self.largest_id_stage]).__name__
+            raise arguments.bad_id_error(f"chain: {stage}", self.largest_id, vocabulary)
+
     def runs_on(self, rules: frozenset[Rule], backend: str) -> bool:
         """Whether a backend with these rules can run it. One that was asked for by name must."""
         if not self.unlowered and self._rules <= rules:
@@ -161,9 +166,7 @@ def read_plans(
         of_rows = plan_for(chain)
         plans = [of_rows]
     for plan in plans:
-        if plan.largest_id >= vocabulary > 0:
-            stage = type(plan.chain[plan.largest_id_stage]).__name__
-            raise arguments.bad_id_error(f"chain: {stage}", plan.largest_id, vocabulary)
+        plan.check_ids(vocabulary)
         if plan.needs_negative and not has_negative:
             raise ValueError(NO_NEGATIVE)
     return of_rows, plans

@@ -42,7 +42,7 @@ def read_paste(paste: Paste, launch: Launch, texts: TokenTexts | None) -> dict[s
         report = _audit_of(chain, texts)
     else:
         source = read_source(paste.text, paste.engine)
-        settings = build(source, paste.engine, None, texts and texts.tokenizer)
+        settings = build(source, paste.engine, None, texts)
         chain, report = Chain(step.stage for step in provenance(settings).steps), audit(settings)
         with contextlib.suppress(ValueError):  # They may fit several engines.
             usual = (source if paste.engine is None else read_source(paste.text, None)).engine

@@ -1,15 +1,13 @@
 """Keeps the server to its own page: any site that the user visits can send it requests."""
 
-import re
-
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from logitsieve.support.sites import is_from_another_site, is_own_host
+
 MAX_BODY_BYTES = 256 * 1024
 
-# Any port, so that a forwarded one works. A foreign name is how DNS rebinding would arrive.
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -36,17 +34,13 @@ class Guard:
 
 def _refusal(scope: Scope) -> tuple[int, str] | None:
     headers = Headers(scope=scope)
-    host = headers.get("host", "")
-    if not _OWN_HOST.fullmatch(host):
+    if not is_own_host(headers):
         return 403, "the playground answers only as 127.0.0.1 or localhost"
-
-    own_origin = f"http://{host}"
-    is_foreign = headers.get("origin", own_origin) != own_origin
-    is_foreign |= headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
     is_a_link = (scope["method"], scope["path"]) == ("GET", "/")
-    if is_foreign and not (is_a_link and headers.get("sec-fetch-dest") == "document"):
+    if is_from_another_site(headers) and not (
+        is_a_link and headers.get("sec-fetch-dest") == "document"
+    ):
         return 403, "the playground does not answer other sites"
-
     if "transfer-encoding" in headers:
         return 411, "a request must state its length"
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.generation import load_model
+from logitsieve.generation.loading import load_runner
 from logitsieve.playground.clipboard import Launch
-from logitsieve.playground.messages import MAX_TOKENS
 from logitsieve.playground.writer import Writer
 
 
@@ -24,7 +23,7 @@ class Loader(threading.Thread):
 
     def run(self) -> None:
         try:
-            model = load_model(self._launch.model, self._launch.device, MAX_TOKENS)
+            model = load_runner(self._launch.model, self._launch.device)
             self._status = "loading", "Preparing the sampler"
             self._writer = Writer(model, self._launch.stages)
         except Exception as error:  # Whatever it is, the page must not wait for ever.

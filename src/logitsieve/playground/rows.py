@@ -5,19 +5,20 @@ import threading
 from cachetools import LRUCache
 
 from logitsieve.core.arrays import FLOAT32, Array, read_logits, widen
-from logitsieve.generation import Continuation, Model
+from logitsieve.generation.cache import Cache
+from logitsieve.generation.model import Runner
 
 Ids = tuple[int, ...]
 
 _ROW_BYTES = 2**29
-_CONTINUATIONS = 8  # Two tabs of two chains, each with a negative prompt.
+_CACHES = 8  # Two tabs of two chains, each with a negative prompt.
 
 
 class LogitsCache:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Runner) -> None:
         self._model = model
         self._rows = LRUCache[tuple[Ids, Ids], Array](_ROW_BYTES, lambda row: row.nbytes)
-        self._continuations = LRUCache[tuple[Ids, Ids], Continuation](_CONTINUATIONS)
+        self._caches = LRUCache[tuple[Ids, Ids], Cache](_CACHES)
         # Two locks, so that a slider need not wait while the model writes for another tab.
         self._looking, self._running = threading.Lock(), threading.Lock()
 
@@ -36,11 +37,7 @@ class LogitsCache:
             return self._rows.get((prompt, tokens))
 
     def _run(self, prompt: Ids, tokens: Ids) -> Array:
-        continuation = self._continuations.pop((prompt, tokens[:-1]), None) if tokens else None
-        if continuation is None:
-            continuation = Continuation(self._model, [*prompt, *tokens])
-        else:
-            continuation.add(tokens[-1])
-        row = widen(read_logits(continuation.logits())[0], FLOAT32).copy()
-        self._continuations[prompt, tokens] = continuation
+        cache = self._caches.pop((prompt, tokens[:-1]), None) or self._model.new_cache()
+        row = widen(read_logits(cache.logits([*prompt, *tokens])[0])[0], FLOAT32).copy()
+        self._caches[prompt, tokens] = cache
         return row

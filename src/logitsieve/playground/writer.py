@@ -1,24 +1,21 @@
 """Drawing and explaining at a point in a text."""
 
+import contextlib
 import functools
-import itertools
 import math
-import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from cachetools import LRUCache
 
-from logitsieve.along.walk import Walk
-from logitsieve.chain import Chain, Stage
-from logitsieve.core.arguments import State
+from logitsieve.chain import Stage
+from logitsieve.core.arrays import Array
 from logitsieve.core.plan import plan_for
-from logitsieve.core.request import Request
-from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.explaining import explain
-from logitsieve.generation import Model
+from logitsieve.generation.decoder import Decoder
+from logitsieve.generation.detokenizer import Detokenizer
+from logitsieve.generation.model import Runner
+from logitsieve.generation.task import Task
 from logitsieve.playground.charts import charts_of
 from logitsieve.playground.messages import MAX_PROMPT_TOKENS, MAX_TOKENS, Place, TextError
 from logitsieve.playground.rows import Ids, LogitsCache
@@ -26,35 +23,35 @@ from logitsieve.sampling import logprobs, sample
 from logitsieve.syntax import parse
 
 _CONTEXT = 8  # Tokens before one, which its text can depend on.
-_UNFINISHED = "\ufffd"
 
 
 class Writer:
-    def __init__(self, model: Model, stages: Sequence[type[Stage]] = ()) -> None:
+    def __init__(self, model: Runner, stages: Sequence[type[Stage]] = ()) -> None:
         self.model, self._stages, self._rows = model, stages, LogitsCache(model)
-        self.texts = TokenTexts(model.tokenizer)
+        self.texts, self.vocabulary = model.texts, model.vocabulary
         self._encode = functools.lru_cache(16)(self._encode_prompt)
-        self._replays, self._lock = LRUCache[Any, tuple[Ids, list[State]]](8), threading.Lock()
-        first = self._rows.after(self._encode("a", False, "prompt"), ())
-        self.vocabulary = len(first)
-        sample(first, "")  # This loads or compiles the kernel, which no slider should wait for.
+        self._decoders, self._lock = LRUCache[Any, Decoder](8), threading.Lock()
+        # This loads or compiles the kernel, which no slider should wait for.
+        sample(self._rows.after(self._encode("a", False, "prompt"), ()), "")
 
     def explain(self, place: Place) -> dict[str, Any]:
         self._check(place)
-        report = explain(**self._arguments(place))
+        with self._decoder_at(place) as decoder:
+            report = decoder.explain(len(place.tokens), None)
         return charts_of(report, self._labels(place), place.token)
 
     def step(self, place: Place) -> dict[str, Any]:
         """The next token: the one chosen, or else the chain's draw."""
         room, token = self._check(place), place.token
         if token is None:
-            token = sample(**self._arguments(place))
+            with self._decoder_at(place) as decoder:
+                token = decoder.draw()
         logprob = float(logprobs(self._rows.after(self._prompt(place), place.tokens), "")[token])
         return {
             "id": token,
-            "text": self._labels(place)(token).rstrip(_UNFINISHED),
+            "text": self._labels(place, whole=True)(token),
             "surprise": min(-logprob / math.log(2), 1e6),  # JSON has no infinity.
-            "stop": "end" if self.model.is_end(token) else "limit" if room == 1 else None,
+            "stop": "end" if token in self.model.end_tokens else "limit" if room == 1 else None,
         }
 
     def _check(self, place: Place) -> int:
@@ -71,7 +68,7 @@ class Writer:
 
     def _encode_prompt(self, text: str, chat: bool, name: str) -> Ids:
         try:
-            ids = self.model.encode(text, chat, name)
+            ids = self.model.encode(self.model.as_prompt(text, chat), name)
         except ValueError as error:
             raise TextError(str(error)) from None
         if len(ids) > MAX_PROMPT_TOKENS:
@@ -80,56 +77,39 @@ class Writer:
             )
         return tuple(ids)
 
-    def _logits(self, place: Place, chain: Chain, tokens: Ids) -> dict[str, Any]:
-        given = {"logits": self._rows.after(self._prompt(place), tokens)}
-        if plan_for(chain).needs_negative:
-            negative = self._encode(place.negative, place.chat, "negative prompt")
-            if len(negative) + len(place.tokens) >= self.model.context_size:
-                raise TextError("the negative prompt and the text fill this model's context")
-            given["negative"] = self._rows.after(negative, tokens)
-        return given
-
-    def _arguments(self, place: Place) -> dict[str, Any]:
-        """Those of `sample`, for the draw at this place."""
-        chain = self.texts.resolve(parse(place.chain, self._stages))
-        return {
-            "chain": chain,
-            "seed": place.seed,
-            "prompt": self._prompt(place),
-            "generated": place.tokens,
-            "state": self._state(place, chain) if plan_for(chain).feedback else None,
-            **self._logits(place, chain, place.tokens),
-        }
-
-    def _state(self, place: Place, chain: Chain) -> State:
-        """As if this chain had written the text so far."""
+    @contextlib.contextmanager
+    def _decoder_at(self, place: Place) -> Iterator[Decoder]:
+        """As if this chain had written the text so far. It is one request's alone while in use."""
         key = (place.chain, place.seed, place.prompt, place.negative, place.chat)
         with self._lock:
-            tokens, states = self._replays.get(key, ((), [plan_for(chain).start_state]))
-        shared = sum(itertools.takewhile(bool, map(operator.eq, tokens, place.tokens)))
-        states = states[: shared + 1]
-        if shared < len(place.tokens):
-            prompt = np.array(self._prompt(place))
-            start = Request(None, chain, seed=place.seed, prompt=prompt, state=states[-1])
-            walk = Walk.along(start, np.array(place.tokens))
-            for position in range(shared, len(place.tokens)):
-                rows = self._logits(place, chain, place.tokens[:position])
-                walk.advance(walk.at(position, **rows), place.tokens[position])
-                states.append(walk.state)
-            with self._lock:
-                self._replays[key] = place.tokens, states
-        return states[-1]
+            decoder = self._decoders.pop(key, None)
+        decoder = decoder or self._new_decoder(place)
+        if len(place.tokens) >= decoder.task.room:
+            raise TextError("the negative prompt and the text fill this model's context")
+        decoder.go_to(list(place.tokens))
+        yield decoder
+        with self._lock:
+            self._decoders[key] = decoder
 
-    def _labels(self, place: Place) -> Callable[[int], str]:
+    def _new_decoder(self, place: Place) -> Decoder:
+        chain, prompts = self.texts.resolve(parse(place.chain, self._stages)), [self._prompt(place)]
+        if plan_for(chain).needs_negative:
+            prompts.append(self._encode(place.negative, place.chat, "negative prompt"))
+
+        def rows(tokens: list[int]) -> list[Array]:
+            return [self._rows.after(prompt, tuple(tokens)) for prompt in prompts]
+
+        return Decoder(Task(self.model, list(map(list, prompts)), chain, place.seed), rows)
+
+    def _labels(self, place: Place, whole: bool = False) -> Callable[[int], str]:
         """What each token adds to the text. A character of several tokens comes with the last."""
-        decode, size = self.model.tokenizer.decode, self.texts.size
-        before = [n for n in [*self._prompt(place), *place.tokens][-_CONTEXT:] if n < size]
-        old = decode(before).rstrip(_UNFINISHED)
+        before = [*self._prompt(place), *place.tokens[:-_CONTEXT]]
+        pieces = Detokenizer(self.texts, before, skip_special=False)
+        for token in (recent := place.tokens[-_CONTEXT:]):
+            pieces.add(token)
 
         def label(token: int) -> str:
-            if token >= size:
-                return ""
-            new = decode([*before, token])
-            return str(new[len(old) :]) if new.startswith(old) else self.texts.text_of(token)
+            pieces.rewind_to(len(recent))
+            return pieces.add(token) + ("" if whole else pieces.unfinished)
 
         return label

@@ -100,9 +100,10 @@ def chain_of(settings: Settings) -> Chain:
 def build(source: Source, engine: str | None, base: Settings | None, tokenizer: Any) -> Settings:
     profile, is_named = profile_of(engine or source.engine), engine is not None
     ends = next((layer.end_tokens for layer in source.layers()[::-1] if layer.end_tokens), None)
-    ends = ends or (base and provenance(base).end_tokens) or _end_of(tokenizer)
+    is_ready = isinstance(tokenizer, TokenTexts | None)  # One that is kept has read the vocabulary.
+    texts = tokenizer if is_ready else TokenTexts(tokenizer)
+    ends = ends or (base and provenance(base).end_tokens) or _end_of(texts and texts.tokenizer)
     end_tokens = tuple(forms.read_ids("eos_token_id", ends))
-    texts = None if tokenizer is None else TokenTexts(tokenizer)
 
     def built(version: Profile) -> Settings:
         return _built(Assembly(version, {}, end_tokens, texts), source, is_named, base)

@@ -1,0 +1,108 @@
+"""`logitsieve chat`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from logitsieve.cli import constraints, options
+from logitsieve.cli.chain_source import ChosenChain
+from logitsieve.cli.conversation import COMMANDS, Conversation
+from logitsieve.cli.output import say
+from logitsieve.generation.grammar import Grammar
+from logitsieve.generation.loading import load_runner
+from logitsieve.generation.phrases import avoided_phrases, stop_strings
+from logitsieve.generation.task import Task, checked_chain, load_kernels
+from logitsieve.support.extras import require
+
+
+def chat(
+    chain: options.ChainText = None,
+    settings: options.SettingsOption = None,
+    engine: options.Engine = None,
+    pick: options.Pick = None,
+    model: options.ModelName = options.DEFAULT_MODEL,
+    seed: options.Seed = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Stop each reply after this many.")
+    ] = 1024,
+    system: options.System = None,
+    stop: options.Stop = None,
+    avoid: options.Avoid = None,
+    avoid_files: options.AvoidFiles = None,
+    schema: options.Schema = None,
+    draft: options.DraftName = None,
+    negative_prompt: options.NegativePrompt = None,
+    explain: options.Explain = False,
+    plugins: options.Plugins = None,
+    device: options.Device = None,
+) -> None:
+    """Talk with a model. From a pipe, each line is a message or a command."""
+    if settings == "-":
+        raise ValueError("the messages and --settings cannot both come from stdin")
+    is_typed = sys.stdin.isatty()
+    lines = _typed_lines() if is_typed else _piped_lines()
+    chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
+    seed = options.chosen_seed(chosen.seed if seed is None else seed)
+    phrases, shape = constraints.read_phrases(avoid, avoid_files), constraints.read_schema(schema)
+    loaded = load_runner(model, device)
+    if not loaded.has_chat_template:
+        raise ValueError(f"{model} has no chat template, so it cannot chat: use generate")
+    task = Task(
+        loaded,
+        [loaded.encode(loaded.as_prompt("", True, system), "system prompt")],
+        checked_chain(loaded, chosen.with_ids(loaded.texts, model), negative_prompt is not None),
+        seed,
+        max_tokens=max_tokens,
+        stops=stop_strings(stop),
+        phrases=avoided_phrases(phrases),
+        grammar=None if shape is None else Grammar(loaded, shape),
+        draft=constraints.load_draft(draft, loaded, device),
+    )
+    conversation = Conversation(task, chosen, system, negative_prompt, explain)
+    load_kernels(loaded)
+    say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
+    if is_typed:
+        say("Type a message, or /help. Ctrl+C stops a reply, and Ctrl+D ends the chat.")
+    has_failed = False
+    for line in lines:
+        try:
+            conversation.take(line)
+        except EOFError:
+            break
+        except KeyboardInterrupt:
+            say("\ninterrupted")
+        except ValueError as error:
+            say(f"error: {error}")
+            has_failed = True
+    if has_failed and not is_typed:
+        raise typer.Exit(1)
+
+
+def _piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # The error is then told for its own line.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    return (line.rstrip("\r\n") for line in sys.stdin)
+
+
+def _typed_lines() -> Iterator[str]:
+    toolkit = require("prompt_toolkit", "chat")
+    names = toolkit.completion.WordCompleter(list(COMMANDS), sentence=True)
+    # The prompt stays on the terminal when the replies go to a file.
+    output = toolkit.output.create_output(always_prefer_tty=True)
+    session = toolkit.PromptSession(
+        "> ", completer=names, complete_while_typing=False, output=output
+    )
+
+    def lines() -> Iterator[str]:
+        while True:
+            try:
+                yield session.prompt()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+
+    return lines()

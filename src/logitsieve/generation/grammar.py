@@ -1,0 +1,72 @@
+"""The tokens that keep a text within a JSON schema."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from logitsieve.core.arrays import Array
+from logitsieve.generation.cache import shared_length
+from logitsieve.generation.model import Runner
+from logitsieve.stages.parameters import brief
+from logitsieve.support.extras import require
+from logitsieve.support.limits import MAX_SCHEMA_BYTES, is_over
+
+# Where any whitespace is allowed, a model can write nothing else until its tokens run out.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """Like a cache, it is given the whole text each time, and rewinds as far as it must."""
+
+    def __init__(self, model: Runner, schema: Any) -> None:
+        if not isinstance(schema, Mapping):
+            raise TypeError(f"schema must be a JSON schema as a dict, not {brief(schema)}")
+        llguidance = require("llguidance", "hf")
+        try:
+            text = json.dumps(dict(schema), allow_nan=False)
+            if is_over(text, MAX_SCHEMA_BYTES):
+                raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES:,} bytes")
+            rules = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"the schema cannot be used: {error}") from None
+        try:
+            tokenizer = model.grammar_tokenizer
+        except ValueError as error:
+            raise ValueError(f"a schema cannot be used with this tokenizer: {error}") from None
+        self._matcher = llguidance.LLMatcher(tokenizer, rules, log_level=0)
+        self._tokens: list[int] = []
+        self._words = -(-model.vocabulary // 32)
+        self._check("cannot be used")
+
+    def fresh(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
+        return twin
+
+    def allowed(self, tokens: list[int]) -> Array:
+        """The packed mask for the token after these."""
+        self._follow(tokens)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), "<u4")[: self._words]
+        self._check("cannot go on")
+        return mask
+
+    def is_complete(self, tokens: list[int]) -> bool:
+        self._follow(tokens)
+        return bool(self._matcher.is_stopped())
+
+    def _follow(self, tokens: list[int]) -> None:
+        kept = shared_length(self._tokens, tokens)
+        if kept < len(self._tokens):
+            self._matcher.rollback(len(self._tokens) - kept)
+        if kept < len(tokens):
+            self._matcher.consume_tokens(tokens[kept:])
+        self._tokens[kept:] = tokens[kept:]
+        self._check("cannot go on")
+
+    def _check(self, words: str) -> None:
+        if self._matcher.is_error():  # The matcher never raises.
+            reason = self._matcher.get_error().strip().partition("\n")[0]
+            raise ValueError(f"the schema {words}: {reason[:300]}")

@@ -1,0 +1,107 @@
+"""From a request to the replies that it asks for."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from logitsieve.core.plan import plan_for
+from logitsieve.generation.grammar import Grammar
+from logitsieve.generation.model import Runner
+from logitsieve.generation.phrases import avoided_phrases, read_strings, stop_strings
+from logitsieve.generation.task import Draft, Task, checked_chain
+from logitsieve.server.chains import Choice, choose_chain
+from logitsieve.server.errors import ApiError, as_api_error
+from logitsieve.server.requests import MAX_CHOICES, ChatBody, CompletionBody
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for that route.
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the command was given."""
+
+    model: Runner
+    choice: Choice | None = None
+    seed: int | None = None
+    avoid: tuple[str, ...] = ()
+    draft: Draft = None
+    negative_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    body: ChatBody | CompletionBody
+    tasks: list[Task]
+    """One for each choice: all those of the first prompt, then the next one's."""
+    prompt_texts: list[str]
+    """For each task of a completion."""
+    account: dict[str, Any]
+    """What ran, and what was unused."""
+
+
+def make_order(setup: Setup, body: ChatBody | CompletionBody) -> Order:
+    model, copies = setup.model, body.n or 1
+    choice, unused = choose_chain(model, body.chain, setup.choice, body.extras)
+    negative = setup.negative_prompt if body.negative_prompt is None else body.negative_prompt
+    if not plan_for(choice.chain).needs_negative:
+        negative = None
+        unused |= {"negative_prompt": "the chain has no Guidance"} if body.negative_prompt else {}
+    if body.model not in (None, model.name):
+        unused["model"] = "this server has one model"
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    if body.max_tokens not in (None, max_tokens):
+        unused["max_tokens"] = "max_completion_tokens overrides it"
+
+    if isinstance(body, ChatBody):
+        messages, texts = body.plain_messages(), [""]
+        prompts = [_about("messages", model.encode, messages)]
+        against: Any = [*messages[:-1], {"role": "user", "content": negative}]
+    else:
+        if len(given := body.prompts()) * copies > MAX_CHOICES:
+            raise ApiError(f"a request is limited to {MAX_CHOICES} choices in all", "prompt")
+        prompts = [
+            _about("prompt", model.encode if isinstance(one, str) else model.fitted, one)
+            for one in given
+        ]
+        texts = [one if isinstance(one, str) else model.tokenizer.decode(one) for one in given]
+        against, max_tokens = negative, _COMPLETION_TOKENS if max_tokens is None else max_tokens
+    others = []
+    if negative is not None:
+        others.append(_about("negative_prompt", model.encode, against, "negative prompt"))
+
+    schema = body.response_format.wanted() if body.response_format else None
+    phrases = setup.avoid + _about("avoid", read_strings, "avoid", body.avoid)
+    task = Task(
+        model,
+        [],
+        _about("chain", checked_chain, model, choice.chain, negative is not None),
+        _seed(body.seed, setup.seed),
+        max_tokens=max_tokens,
+        stops=_about("stop", stop_strings, body.stop),
+        phrases=_about("avoid", avoided_phrases, phrases),
+        grammar=None if schema is None else _about("response_format", Grammar, model, schema),
+        draft=setup.draft,
+        top=body.top,
+        top_is_raw=True,
+    )
+    return Order(
+        body,
+        [replace(task, prompts=[ids, *others], lane=n) for ids in prompts for n in range(copies)],
+        [text for text in texts for _ in range(copies)],
+        {"chain": str(choice.shown), "seed": task.seed, "unused": unused},
+    )
+
+
+def _about(param: str, function: Callable[..., _T], *arguments: Any) -> _T:
+    try:
+        return function(*arguments)
+    except ValueError as error:
+        raise as_api_error(error, param) from None
+
+
+def _seed(given: int | None, servers: int | None) -> int:
+    seed = servers if given is None else given
+    # Front ends send -1 for a fresh seed. A larger one would not survive JavaScript's numbers.
+    return secrets.randbits(32) if seed is None or seed == -1 else seed % 2**64
