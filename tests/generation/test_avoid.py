@@ -91,6 +91,23 @@ def test_a_stop_string_cuts_the_text_wherever_the_tokens_end(stop, seed):
     assert reply.tokens == whole.tokens[: len(reply.tokens)]
 
 
+@settings(max_examples=300)
+@given(st.lists(phrases, min_size=1, max_size=4), st.randoms(use_true_random=True))
+def test_with_few_choices_it_ends_or_names_a_phrase(avoid, random):
+    script, texts = {}, [""]
+    for _ in range(6):
+        script |= {text: random.sample("ab .", random.randint(1, 2)) for text in texts}
+        texts = [text + piece for text in texts for piece in script[text]]
+    reply, pieces = write(script, avoid=avoid), []
+    try:
+        pieces += reply
+    except ValueError as error:
+        assert any(f"cannot avoid {phrase!r}" in str(error) for phrase in avoid)  # noqa: PT017
+    else:
+        assert "".join(pieces) in texts
+        assert not any(holds(reply.text, phrase) for phrase in avoid)
+
+
 def test_the_text_goes_back_to_where_the_phrase_starts():
     script = {"": ["I"], "I": [" felt"], "I felt": [" Shiv", " cold"], "I felt Shiv": ["ers"]}
     script["I felt Shivers"] = [" down", " up"]
@@ -107,7 +124,7 @@ def test_with_no_other_choice_a_later_token_is_masked():
 
 def test_text_is_held_while_going_back_could_reopen_a_phrase():
     script = {"": ["very", "so"], "very": [" bad", " good"], "so": [" nice"]}
-    assert list(write(script, avoid=["very good", "bad"])) == ["so nice"]
+    assert list(write(script, avoid=["very good", "bad"])) == ["so", " nice"]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_both_commands_take_the_options(run, answer, command, model_folder, tmp_
 
     plain = answer("Hi")
     assert text() == text("--draft", "lookup") == text("--draft", model_folder) == plain
-    assert text("--system", "Be") == answer("Be", "Hi") != plain
+    assert text("--system", "The sea is dark.") == answer("The sea is dark.", "Hi") != plain
     assert text("--stop", "?", "--stop", plain[3:5]) == plain[: plain.find(plain[3:5])]
     assert text("--avoid", f"*{plain[2]}*") == answer("Hi", avoid=f"*{plain[2]}*") != plain
     (tmp_path / "schema.json").write_text('{"type": "boolean"}', encoding="utf-8-sig")

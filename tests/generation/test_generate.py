@@ -126,7 +126,7 @@ def test_a_schema_rewinds_from_its_end_and_names_a_dead_end(tiny):
         list(ls.generate(tiny, "Hi", "", schema={"const": "good"}, avoid="good"))
 
 
-@pytest.mark.parametrize("size", [300, 320])
+@pytest.mark.parametrize("size", [None, 320])
 def test_drafts_with_guidance_and_padded_logits(tiny, load, make_model, size, monkeypatch):
     monkeypatch.setattr("logitsieve.generation.drafting.Pace._cost", lambda *_: 0.1)
     other = load(make_model(1, size))

@@ -164,7 +164,7 @@ BAD_FIELDS = [
     ({"temperature": "hot"}, "temperature", "finite number"),
     ({"temperature": -1}, "temperature", ">= 0"),
     ({"top_p": 1.5}, "top_p", "[0, 1]"),
-    ({"logit_bias": {"300": 1}}, "logit_bias", "below 300"),
+    ({"logit_bias": {"300": 1}}, "logit_bias", "ids below"),
     ({"logit_bias": {"3": 101}}, "logit_bias", "[-100, 100]"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ({"stop": [""]}, "stop", "characters"),

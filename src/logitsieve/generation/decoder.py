@@ -57,7 +57,10 @@ class Decoder:
     def rewind_to(self, count: int) -> None:
         self.sampler.rewind(len(self.tokens) - count)
         del self.tokens[count:], self.draws[count:]
-        self.masked = {place: ids for place, ids in self.masked.items() if place <= count}
+
+    def forget_masks_from(self, first: int) -> None:
+        """A rewind keeps them, since the text may come the same way again."""
+        self.masked = {place: ids for place, ids in self.masked.items() if place < first}
 
     def go_to(self, tokens: list[int]) -> None:
         self.rewind_to(shared_length(self.tokens, tokens))

@@ -80,6 +80,8 @@ class Loop:
                     raise ValueError(f"after {len(decoder.tokens)} tokens, {error.cause}") from None
                 self._keep_a_token(self._detour)
             else:
+                if self._detour:  # The text has taken another way.
+                    decoder.forget_masks_from(len(decoder.tokens))
                 self._detour = None
                 return token
 

@@ -64,7 +64,7 @@ class TransformersModel(Runner):
         return require("llguidance.hf", "hf").from_tokenizer(self.tokenizer, size, self.end_tokens)
 
     def new_cache(self) -> Cache:
-        return _TransformersCache(self, getattr(self._network, "_is_stateful", False))
+        return _TransformersCache(self)
 
     def blank_row(self) -> Any:
         return self._torch.zeros(self.vocabulary, dtype=self._network.dtype, device=self.device)
@@ -100,14 +100,12 @@ def _quiet(logging: Any) -> Iterator[None]:
 
 
 class _TransformersCache(Cache):
-    def __init__(self, model: TransformersModel, is_recurrent: bool) -> None:
-        super().__init__(can_rewind=not is_recurrent)
-        self._model, self._is_recurrent, self._past = model, is_recurrent, None
+    def __init__(self, model: TransformersModel) -> None:
+        super().__init__(can_rewind=True)
+        self._model, self._is_recurrent, self._past = model, False, None
 
     def _rewind(self, kept: int, known: int) -> bool:
         past: Any = self._past
-        if not getattr(past, "is_croppable", False):
-            return False
         try:
             past.crop(kept - known)
         except (RuntimeError, ValueError):  # A sliding window has moved on from those tokens.
@@ -115,10 +113,12 @@ class _TransformersCache(Cache):
         return True
 
     def _read(self, ids: list[int], kept: int, rows: int) -> Any:
-        # Some recurrent layers take several tokens for the start of a text, and drop their state.
+        # Mamba's layers give wrong logits if they go on from a state by several tokens at once.
         if not kept or self._past is None or (self._is_recurrent and len(ids) > kept + 1):
             self._past, kept = None, 0
         logits, self._past = self._model.run([ids[kept:]], self._past, rows)
+        self._is_recurrent = any(getattr(self._past, "is_linear", ()))
+        self.can_rewind &= getattr(self._past, "is_croppable", False) and not self._is_recurrent
         return logits[0] if logits.is_cuda else logits[0].numpy()
 
     def copy(self) -> Self:
