@@ -23,8 +23,8 @@ CHAINS = [
 
 # From a slider's event until the frame after the new bars is painted.
 _MOVE = """async (slider, value) => {
-  const redrawn = new Promise((done) =>
-    new MutationObserver(done).observe(document.querySelector(".bars"), { childList: true }));
+  const redrawn = new Promise((done) => new MutationObserver(done)
+    .observe(document.querySelector(".bars"), { childList: true, subtree: true }));
   const start = performance.now();
   slider.value = value;
   slider.dispatchEvent(new Event("input"));

@@ -6,8 +6,8 @@ import inspect
 import math
 import re
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.stages.base import STAGES
@@ -20,6 +20,7 @@ _NOT_PLAIN_PYTHON = re.compile(rf"{_STRING_OR_COMMENT.pattern}|(?<=[A-Za-z])-(?=
 _BLANKS = str.maketrans(dict.fromkeys("\r\n\t\ufeff\xa0", " "))
 _NAMED_VALUES = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "none": None}
 _EXCERPT = 40
+_T = TypeVar("_T")
 
 
 def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
@@ -37,6 +38,22 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
         >>> parse("top_k(40) | min-p(0.05)")
         TopK(40) | MinP(0.05)
     """
+    return _reader(text, stages).chain()
+
+
+class Written(NamedTuple):
+    """A stage as the text has it, before its values are checked."""
+
+    cls: type[Stage]
+    bound: inspect.BoundArguments
+
+
+def written_stages(text: str, stages: Iterable[type[Stage]] = ()) -> list[Written]:
+    reader = _reader(text, stages)
+    return reader.each(reader.written)
+
+
+def _reader(text: str, stages: Iterable[type[Stage]]) -> "_Reader":
     if not isinstance(text, str):
         raise TypeError(f"chain text must be a str, not {type(text).__name__}")
     if is_over(text, MAX_CHAIN_BYTES):
@@ -47,7 +64,7 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     for cls in classes:
         if not (isinstance(cls, type) and issubclass(cls, Stage)):
             raise TypeError(f"stages must be subclasses of Stage, not {cls!r}")
-    return _Reader(text, {_fold(cls.__name__): cls for cls in classes}).chain()
+    return _Reader(text, {_fold(cls.__name__): cls for cls in classes})
 
 
 def looks_like_chain(text: str) -> bool:
@@ -87,12 +104,15 @@ class _Reader:
         self.source = line[self.indent :].translate(_BLANKS)
 
     def chain(self) -> Chain:
+        return Chain(self.each(self._stage))
+
+    def each(self, read: Callable[[ast.expr], _T]) -> list[_T]:
         if not self.source:
-            return Chain()
+            return []
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.source, mode="eval").body
-            return Chain([self._stage(node) for node in _split(tree)])
+            return list(map(read, _split(tree)))
         except SyntaxError as error:
             place = error.offset - 1 if error.offset else len(self.source)
             problem = "expected stages joined by |, as in TopK(40) | Temperature(0.8)"
@@ -104,6 +124,13 @@ class _Reader:
             raise self._error("the text is nested too deeply", 0) from None
 
     def _stage(self, node: ast.expr) -> Stage:
+        cls, bound = self.written(node)
+        try:
+            return cls(*bound.args, **bound.kwargs)
+        except (TypeError, ValueError) as error:
+            raise self._error(str(error), node) from None
+
+    def written(self, node: ast.expr) -> Written:
         name, call = self._name_and_call(node)
         if (cls := self.classes.get(_fold(name))) is None:
             hint = _suggestion(name, (known.__name__ for known in self.classes.values()))
@@ -119,13 +146,9 @@ class _Reader:
                 raise self._error(f"{option} is given twice", keyword)
             options[option] = self._value(keyword.value)
         try:
-            signature.bind(*arguments, **options)
+            return Written(cls, signature.bind(*arguments, **options))
         except TypeError as error:
             raise self._error(f"{cls.__name__}: {error}", node) from None
-        try:
-            return cls(*arguments, **options)
-        except (TypeError, ValueError) as error:
-            raise self._error(str(error), node) from None
 
     def _name_and_call(self, node: ast.expr) -> tuple[str, ast.Call]:
         match node:

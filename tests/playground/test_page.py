@@ -1,57 +1,12 @@
 """The page, in a real Chromium."""
 
 import re
-import shutil
-import time
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-
-from logitsieve.playground.writer import Writer
-
-expect.set_options(timeout=30_000)
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def visit(browser, address):
-    """Opens a tab. A script's error, or a request to anywhere else, fails the test."""
-    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
-    context.on("weberror", lambda event: faults.append(event.error))
-    context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
-    context.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-
-    def open_tab(url=None, **state):
-        page = context.new_page()
-        page.goto(url or f"{address}/#{urlencode(state)}")
-        if url is None:
-            expect(page.locator(".charts").first).to_have_attribute("aria-busy", "false")
-        return page
-
-    yield open_tab
-    context.close()
-    assert faults == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def step(page, count):
-    start = page.locator(".lane").first.locator(".token").count()
-    for done in range(count):
-        button(page, "Step").click()
-        expect(page.locator(".lane").first.locator(".token")).to_have_count(start + done + 1)
-        expect(button(page, "Write")).to_be_visible()
-    return page.locator(".token").all_text_contents()
+from playwright.sync_api import expect
+from tabs import button, copy, step
 
 
 def test_a_slider_redraws_without_the_model(visit, model_runs):
@@ -150,9 +105,8 @@ def test_writing_gives_the_stepped_tokens_and_stops_at_the_limit(visit):
     assert len(set(page.locator(".token").evaluate_all(colours))) > 5
 
 
-def test_the_address_keeps_up_and_tokens_take_clicks_while_it_writes(visit, monkeypatch):
-    step_once = Writer.step
-    monkeypatch.setattr(Writer, "step", lambda *given: time.sleep(0.05) or step_once(*given))
+def test_the_address_keeps_up_and_tokens_take_clicks_while_it_writes(visit, slow_down):
+    slow_down(0.05)
     page = visit(prompt="Mine")
     step(page, 1)
     button(page, "Rewrite").click()
@@ -245,9 +199,7 @@ def test_the_address_holds_the_state_and_tabs_keep_apart(visit):
 @pytest.mark.usefixtures("any_model_is_tiny")
 def test_a_released_address_opens_whole_and_goes_on(visit, serve):
     saved = (Path(__file__).parents[1] / "release" / "v1" / "address.txt").read_text()
-    address, loader = serve("tiny")
-    loader.run()
-    page = visit(f"{address}/#{urlsplit(saved.strip()).fragment}")
+    page = visit(f"{serve('tiny').address}/#{urlsplit(saved.strip()).fragment}")
     expect(page.locator(".token")).to_have_text(["M", "x", " lit", " lit"])
     expect(page.locator(".charts h2").first).to_have_text("Token 2")
     expect(page.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky é")
@@ -260,9 +212,7 @@ def test_a_released_address_opens_whole_and_goes_on(visit, serve):
 def test_copying(visit):
     page = visit(chain="Temperature(0.5) | TopK(5)")
     for form, words in [("python", "ls.TopK(5)"), ("command", "--chain"), ("vllm", '"top_k": 5')]:
-        page.get_by_label("What to copy").select_option(form)
-        button(page, "Copy").click()
-        expect(page.locator(".copied pre")).to_contain_text(words)
+        assert words in copy(page, form)[0]
         assert words in page.evaluate("navigator.clipboard.readText()")
 
 
@@ -285,29 +235,26 @@ def test_prompts_and_tokens_stay_text(visit, tokenizer, model_folder):
 
 
 def test_the_page_works_while_the_model_loads(visit, serve, model_folder):
-    address, loader = serve(model_folder)
-    page = visit(address)
+    server = serve(model_folder, ready=False)
+    page = visit(server.address)
     expect(page.locator("#status")).to_contain_text("Loading the model")
     expect(page.locator(".title")).to_have_count(3)
     expect(button(page, "Write")).to_be_disabled()
-    loader.run()
+    server.loader.run()
     expect(page.locator(".bars .kept")).to_have_count(5)
 
 
 def test_a_model_that_fails_says_why(visit, serve):
-    address, loader = serve("missing.gguf")
-    loader.run()
-    page = visit(address)
+    page = visit(serve("missing.gguf").address)
     expect(page.locator("#status")).to_have_text("there is no file 'missing.gguf'")
     expect(page.locator(".hint")).to_have_text("There is no model to chart.")
 
 
 def test_the_chat_template_is_offered_only_by_a_model_that_has_one(visit, serve, model_folder):
-    address, loader = serve(model_folder)
-    loader.run()
+    server = serve(model_folder)
     expect(visit().get_by_label("Chat template")).to_be_visible()
-    loader.writer.model.has_chat_template = False
-    page = visit(address)
+    server.loader.model.has_chat_template = False
+    page = visit(server.address)
     expect(page.locator(".bars .kept")).to_have_count(5)
     expect(page.get_by_label("Chat template")).to_be_hidden()
 

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import logitsieve as ls
 from logitsieve.cli import app
+from logitsieve.playground.chains import PageChain
 from logitsieve.playground.controls import describe
 from logitsieve.stages.base import STAGES
 
@@ -31,10 +32,16 @@ def ask(client):
     return lambda route, **body: client.post(f"/api/{route}", json={"prompt": PROMPT} | body).json()
 
 
+def along(steps):
+    masked = {place: step["masked"] for place, step in enumerate(steps)}
+    return {"tokens": [step["id"] for step in steps], "masked": masked}
+
+
 def write(ask, count, **body):
     steps = []
-    for _ in range(count):
-        steps.append(ask("step", tokens=[step["id"] for step in steps], **body))
+    while len(steps) < count and not (steps and steps[-1]["stop"]):
+        step = ask("step", **along(steps), **body)
+        steps += [step, *step["more"]]
     return steps
 
 
@@ -67,12 +74,29 @@ def test_the_copied_command_writes_the_same_text(chain, ask):
 
 
 @pytest.mark.parametrize(
-    "chain", ["", "TopK(3)", "LogitBias({1: -inf}) | Ban(['sea']) | TopP(0.5)"]
+    "setup",
+    [
+        {"chain": ""},
+        {"chain": "LogitBias({0: -inf, 'sea': 3}) | Ban(['lamp']) | TopP(0.5)", "chat": True},
+        {"chain": "Guidance(2) | Ban([0]) | Mirostat(3)", "negative": 'it\'s "dark"\n'},
+        {"chain": "Allow(['sea', 'lamp', 'lit'])", "avoid": "lamp\r\n\r\n lit*"},
+    ],
 )
-def test_the_copied_python_makes_the_chain(chain, ask, tokenizer):
-    names = {"tokenizer": tokenizer}
-    exec(ask("export", form="python", chain=chain, seed=9)["text"], names)
-    assert (names["sampler"].chain, names["sampler"].seed) == (ls.resolve_text(chain, tokenizer), 9)
+def test_the_copied_program_writes_the_same_text(setup, ask):
+    steps, names = write(ask, 12, seed=9, **setup), {}
+    copied = ask("export", form="python", seed=9, **along(steps), **setup)
+    exec(copied["text"], names)
+    assert names["reply"].tokens == [step["id"] for step in steps if step["stop"] != "end"]
+    assert copied["notes"] == []
+
+
+def test_the_copied_program_looks_as_far_ahead_for_phrases_as_the_page_did(ask):
+    setup = {"chain": "Allow(['sea', 'lamp', 'lit'])", "avoid": "lamp sea\nlit*", "seed": 9}
+    steps, names = write(ask, 12, **setup), {}
+    copied = ask("export", form="python", **along(steps), **setup)
+    exec(copied["text"], names)
+    assert names["reply"].tokens[: len(steps)] == [step["id"] for step in steps]
+    assert ["goes on a little" in note for note in copied["notes"]] == [True]
 
 
 def test_copied_settings_say_when_they_differ(ask):
@@ -134,7 +158,7 @@ def test_a_bar_is_labelled_with_what_its_token_adds_to_the_text(ask, tokenizer):
 
 
 @pytest.mark.parametrize("cls", STAGES.values(), ids=STAGES)
-def test_every_control_starts_and_slides_within_its_range(cls):
+def test_every_control_starts_and_slides_within_its_range(cls, tiny):
     controls = describe(cls)["parameters"]
     start = {control["name"]: control["start"] for control in controls}
     ends = [
@@ -144,7 +168,7 @@ def test_every_control_starts_and_slides_within_its_range(cls):
         start |= {"low": 0, "high": 9}
     for change in [{}, *ends]:
         arguments = ", ".join(f"{name}={value}" for name, value in (start | change).items())
-        assert type(ls.parse(f"{cls.__name__}({arguments})")[0]) is cls
+        assert type(PageChain(f"{cls.__name__}({arguments})", (), tiny).chain()[0]) is cls
 
 
 def test_a_plugins_stage_has_controls_and_runs(serve, model_folder):
@@ -155,8 +179,7 @@ def test_a_plugins_stage_has_controls_and_runs(serve, model_folder):
         def apply(self, logits, context):
             return np.where(np.arange(len(logits)) == self.token, logits, -np.inf)
 
-    address, loader = serve(model_folder, stages=[Only])
-    loader.run()
+    address = serve(model_folder, stages=[Only]).address
     with httpx.Client(base_url=address, trust_env=False) as client:
         assert client.get("/api/catalogue").json()["stages"][-1]["name"] == "Only"
         assert client.post("/api/step", json={"prompt": "a", "chain": "Only(7)"}).json()["id"] == 7

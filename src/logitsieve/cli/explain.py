@@ -91,12 +91,10 @@ def _ids(option: str, text: str) -> list[int]:
 
 
 def _tokens_for(text: str, tokenizer: Any) -> list[int]:
-    """The tokens that would start this text. People seldom type a word's leading space."""
     if tokenizer is None:
         if not text.isdecimal():
             raise ValueError(f"these logits have no text, so --token must be an id, not {text!r}")
         return [int(text)]
     if not text:
         raise ValueError("--token is empty")
-    spellings = TokenTexts(tokenizer).spellings(text)
-    return [ids if isinstance(ids, int) else ids[0] for ids in spellings]
+    return TokenTexts(tokenizer).first_tokens(text)

@@ -22,7 +22,7 @@ def play(
     """See what a chain does to a live model, on a local page."""
     uvicorn, *_ = (require(name, "play") for name in ("uvicorn", "fastapi", "cachetools"))
     from logitsieve.playground.app import make_app
-    from logitsieve.playground.clipboard import Launch
+    from logitsieve.playground.launch import Launch
     from logitsieve.playground.loading import Loader
 
     stages = options.load_plugins(plugins)

@@ -7,7 +7,7 @@ from typing import Any
 from logitsieve.chain import Chain, Stage
 from logitsieve.core.plan import ChainLike
 from logitsieve.stages.base import Builtin
-from logitsieve.stages.parameters import Phrase
+from logitsieve.stages.parameters import Phrase, ids_of
 from logitsieve.syntax import parse
 
 # llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
@@ -123,6 +123,10 @@ class TokenTexts:
         if not found:
             raise ValueError(f"the tokenizer has no tokens for {word!r}")
         return found
+
+    def first_tokens(self, word: str) -> list[int]:
+        """The tokens that would start this text. People seldom type a word's leading space."""
+        return list(dict.fromkeys(ids_of(phrase)[0] for phrase in self.spellings(word)))
 
     def breakers(self, text: str) -> list[Phrase]:
         if (found := self._breakers.get(text)) is None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ class Decoder:
         self.grammar = task.grammar and task.grammar.fresh()
         self.tokens: list[int] = []
         self.draws: list[Draw | None] = []
-        self.masked: dict[int, list[int]] = {}
-        """For a place in the text, the tokens that led to an avoided phrase from there."""
+        self.masked: dict[int, dict[int, str]] = {}
+        """For a place in the text, the tokens that led to an avoided phrase, and those phrases."""
         self.sampling_seconds = 0.0
 
     def draw(self) -> int:
@@ -62,8 +62,12 @@ class Decoder:
         """A rewind keeps them, since the text may come the same way again."""
         self.masked = {place: ids for place, ids in self.masked.items() if place < first}
 
-    def go_to(self, tokens: list[int]) -> None:
-        self.rewind_to(shared_length(self.tokens, tokens))
+    def go_to(self, tokens: list[int], masked: Mapping[int, list[int]]) -> None:
+        """Be as if these tokens had been drawn, under these masks."""
+        places = self.masked.keys() | masked.keys()
+        changed = (at for at in places if [*self.masked.get(at, ())] != masked.get(at, []))
+        self.rewind_to(max(min([shared_length(self.tokens, tokens), *changed]), 0))
+        self.masked = {at: dict.fromkeys(ids, "") for at, ids in masked.items()}
         for token in tokens[len(self.tokens) :]:
             self.accept(token)
 
@@ -94,7 +98,7 @@ class Decoder:
         logits, *negative = (rows or self._rows)(tokens)
         mask = self.grammar.allowed(tokens) if self.grammar else None
         if masked := self.masked.get(len(tokens)):
-            mask = _without(mask, masked, logits.shape[-1])
+            mask = _without(mask, list(masked), logits.shape[-1])
         return {"logits": logits, "negative": negative[0] if negative else None, "mask": mask}
 
     def _on_host(self, result: Draw, logits: Any) -> Draw:
@@ -112,7 +116,7 @@ class Decoder:
         )
 
 
-def _without(mask: Array | None, tokens: Collection[int], vocabulary: int) -> Array:
+def _without(mask: Array | None, tokens: list[int], vocabulary: int) -> Array:
     words = np.full(-(-vocabulary // 32), 2**32 - 1, np.uint32) if mask is None else mask.copy()
     ids = np.array(tokens, np.uint32)
     np.bitwise_and.at(words, ids // 32, ~(np.uint32(1) << ids % 32))

@@ -63,6 +63,10 @@ class Detokenizer:
         self.text = self.text[: self.lengths[-1]]
 
     @property
+    def tokens(self) -> list[int]:
+        return self._ids[self._first :]
+
+    @property
     def unfinished(self) -> str:
         """What stands for the bytes after the text, if no token comes to complete them."""
         return self._windows[-1].unfinished

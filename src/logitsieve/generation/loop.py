@@ -1,10 +1,10 @@
 """The decoding loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from logitsieve.core.faults import RowError
-from logitsieve.generation.decoder import Decoder
+from logitsieve.generation.decoder import Decoder, Rows
 from logitsieve.generation.phrases import Match
 from logitsieve.generation.reading import Caches, Reader
 from logitsieve.generation.task import Task
@@ -12,6 +12,10 @@ from logitsieve.generation.transcript import Transcript
 from logitsieve.stages.parameters import brief
 
 FinishReason = Literal["stop", "length"]
+
+
+class DeadEndError(ValueError):
+    """A phrase that cannot be avoided."""
 
 
 class _Detour(NamedTuple):
@@ -28,9 +32,10 @@ class Loop:
     A step that raises leaves the loop unusable, apart from the text that is already final.
     """
 
-    def __init__(self, task: Task, caches: Caches | None = None) -> None:
+    def __init__(self, task: Task, caches: Caches | None = None, rows: Rows | None = None) -> None:
+        """`rows` stands in for the model, where a caller keeps logits of its own."""
         self.task, self.reader = task, Reader(task, {} if caches is None else caches)
-        self.decoder = Decoder(task, self.reader.rows)
+        self.decoder = Decoder(task, rows or self.reader.rows)
         self.transcript = Transcript(task)
         self.finish_reason: FinishReason | None = None if task.limit else "length"
         self.text, self.count = "", 0
@@ -44,6 +49,12 @@ class Loop:
     @property
     def tokens(self) -> list[int]:
         return self.decoder.tokens[: self.count]
+
+    def go_to(self, tokens: list[int], masked: Mapping[int, list[int]]) -> None:
+        """Go on from a text that is given, and final."""
+        self.decoder.go_to(tokens, masked)
+        self.transcript.go_to(tokens)
+        self.text, self.count, self.finish_reason = self.transcript.text, len(tokens), None
 
     def step(self) -> str:
         """Draw a token, and give the text that this makes final, which may be none."""
@@ -87,23 +98,26 @@ class Loop:
 
     def _go_round(self, match: Match) -> None:
         first, last = map(self.transcript.pieces.token_at, (match.start, match.last))
+        first = max(first, self.count)  # A phrase can begin in a text that was given.
         tokens = self.decoder.tokens[first : last + 1]
         self.decoder.rewind_to(first)
         self.transcript.rewind_to(first)
         self._mask(_Detour(match.phrase, tokens))
 
     def _mask(self, detour: _Detour) -> None:
-        self.decoder.masked.setdefault(len(self.decoder.tokens), []).append(detour.tokens[0])
+        self.decoder.masked.setdefault(len(self.decoder.tokens), {})[detour.tokens[0]] = (
+            detour.phrase
+        )
         self._detour = detour
 
     def _keep_a_token(self, detour: _Detour) -> None:
         """Nothing else can stand here, so the phrase must be left at one of its later tokens."""
         if len(detour.tokens) == 1:
-            raise ValueError(
+            raise DeadEndError(
                 f"cannot avoid {brief(detour.phrase)}: the chain"
                 f"{' and the schema leave' if self.task.grammar else ' leaves'} no other token "
                 f"after {self.transcript.text[-40:]!r}"
             )
-        self.decoder.masked[len(self.decoder.tokens)].pop()
+        self.decoder.masked[len(self.decoder.tokens)].popitem()
         self.transcript.add(self.decoder.draw(), has_ended=False)  # It is the only one left.
         self._mask(detour._replace(tokens=detour.tokens[1:]))

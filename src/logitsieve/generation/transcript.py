@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from logitsieve.generation.cache import shared_length
 from logitsieve.generation.detokenizer import Detokenizer
 from logitsieve.generation.phrases import Match
 from logitsieve.generation.task import Task
@@ -50,6 +51,15 @@ class Transcript:
             final = self._holds[final].final
         self._holds.append(_Hold(open_from, final))
         return match
+
+    def go_to(self, tokens: list[int]) -> None:
+        """Take a text that cannot change. A phrase that is already whole in it is let be."""
+        self.rewind_to(kept := shared_length(self.pieces.tokens, tokens))
+        for token in tokens[kept:]:
+            self.add(token, has_ended=False)
+        start = self._holds[-1].open_from
+        if self._phrases and self._phrases.search(self.text, start, has_ended=True).match:
+            self._holds[-1] = _Hold(len(self.text), len(tokens))
 
     def rewind_to(self, count: int) -> None:
         self.pieces.rewind_to(count)

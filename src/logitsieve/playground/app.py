@@ -8,16 +8,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from logitsieve.playground import clipboard, controls
+from logitsieve.playground import controls, exports
+from logitsieve.playground.chains import PageChain
 from logitsieve.playground.guard import Guard
-from logitsieve.playground.loading import Loader, NotReadyError
-from logitsieve.playground.messages import Export, Paste, Place, TextError
+from logitsieve.playground.launch import Launch
+from logitsieve.playground.loading import Loader
+from logitsieve.playground.messages import Export, NotReadyError, Paste, Place, TextError
+from logitsieve.playground.pastes import read_paste
 from logitsieve.settings.engines import PROFILES
 from logitsieve.stages.base import STAGES
 from logitsieve.support.terminal import inert
 
 
-def make_app(launch: clipboard.Launch, loader: Loader) -> FastAPI:
+def make_app(launch: Launch, loader: Loader) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its pages of docs would load scripts from outside.
     app.add_middleware(Guard)
     for kind in (ValueError, NotReadyError, RequestValidationError):
@@ -33,25 +36,27 @@ def make_app(launch: clipboard.Launch, loader: Loader) -> FastAPI:
         return {
             "stages": list(map(controls.describe, classes.values())),
             "engines": list(PROFILES),
-            "model": launch.model,
             "chain": launch.chain,
         }
 
     @app.post("/api/read")
     def read(paste: Paste) -> dict[str, Any]:
-        return clipboard.read_paste(paste, launch, loader.texts)
+        return read_paste(paste, launch.stages, loader.model)
 
     @app.post("/api/export")
     def export(wanted: Export) -> dict[str, Any]:
-        return clipboard.export(wanted, launch)
+        chain = PageChain(wanted.chain, launch.stages, loader.model)
+        if wanted.form in ("python", "command"):
+            return exports.as_program(wanted, chain, launch, loader.writer_for(wanted.model))
+        return exports.as_settings(wanted, chain)
 
     @app.post("/api/explain")
     def explain(place: Place) -> dict[str, Any]:
-        return loader.writer.explain(place)
+        return loader.writer_for(place.model).explain(place)
 
     @app.post("/api/step")
     def step(place: Place) -> dict[str, Any]:
-        return loader.writer.step(place)
+        return loader.writer_for(place.model).step(place)
 
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
     return app
@@ -59,9 +64,16 @@ def make_app(launch: clipboard.Launch, loader: Loader) -> FastAPI:
 
 async def _as_message(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        name = next(part for part in reversed(first["loc"]) if isinstance(part, str))
-        return JSONResponse({"error": f"{name}: {first['msg']}"}, 422)
+        return JSONResponse({"error": _in_plain_words(error.errors()[0])}, 422)
     status = {NotReadyError: 503, TextError: 422}.get(type(error), 400)
-    message = str(error).removeprefix("row 0: ").removeprefix("row 0 ")  # The page has no rows.
-    return JSONResponse({"error": inert(message)}, status)
+    place = {"stage": error.stage} if hasattr(error, "stage") else {}
+    return JSONResponse({"error": inert(str(error))} | place, status)
+
+
+def _in_plain_words(mistake: dict[str, Any]) -> str:
+    names = [part for part in mistake["loc"] if isinstance(part, str)]
+    name = inert(names[min(1, len(names) - 1)])
+    if most := mistake.get("ctx", {}).get("max_length"):
+        unit = "characters" if mistake["type"].startswith("string") else "tokens"
+        return f"{name}: this may have at most {most} {unit}"
+    return f"{name}: this is not a value that it can have"

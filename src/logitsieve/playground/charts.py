@@ -13,20 +13,25 @@ _BARS, _POINTS = 12, 240
 
 
 def charts_of(
-    report: Explanation, text_of: Callable[[int], str], chosen: int | None
+    report: Explanation, text_of: Callable[[int], str], wanted: list[int]
 ) -> dict[str, Any]:
-    """A token's `fate` is the place of the stage that removed it, or -1 if it is kept."""
+    """A token's `fate` is the place of the stage that removed it, or -1 if it is kept.
+
+    Where the text went back, the mask is stage 0, and the chain's stages follow it.
+    """
     probs, fates = whole_row(report)
     lost = np.bincount(fates + 1, probs, len(report.stages) + 1)[1:].tolist()
     left = itertools.accumulate(lost, lambda mass, gone: max(mass - gone, 0.0), initial=1.0)
+    is_masked = len(report.stages) > len(report.chain)
+    names = ["Avoid"] * is_masked + [type(stage).__name__ for stage in report.chain]
     stages = [("Model", len(probs), "")] + [
-        (type(stage).__name__, found.kept, found.note)
-        for stage, found in zip(report.chain, report.stages, strict=True)
+        (name, found.kept, found.note) for name, found in zip(names, report.stages, strict=True)
     ]
     ranks = np.unique(np.geomspace(1, len(probs), _POINTS).round().astype(int))
     points = np.argsort(-probs)[ranks - 1]
     return {
         "drawn": report.token,
+        "masked": is_masked,
         "tokens": [
             {
                 "id": token.id,
@@ -36,7 +41,7 @@ def charts_of(
                 "after": token.after,
                 "fate": -1 if token.removed_at is None else token.removed_at,
             }
-            for token in report.tokens(_BARS, [] if chosen is None else [chosen])
+            for token in report.tokens(_BARS, wanted)
         ],
         "funnel": [
             {"name": name, "kept": kept, "mass": mass, "note": note}

@@ -6,7 +6,10 @@ from typing import Any
 
 from logitsieve.chain import Stage, literal
 from logitsieve.stages.base import Builtin, family_of, summary_of
+from logitsieve.stages.edit import Allow, LogitBias
 from logitsieve.stages.parameters import Biases, Choice, Count, Domain, Number, Tokens
+
+_STARTS: dict[type[Stage], Any] = {Allow: ["yes", "no"], LogitBias: {"the": 2.0}}
 
 
 def describe(cls: type[Stage]) -> dict[str, Any]:
@@ -14,26 +17,23 @@ def describe(cls: type[Stage]) -> dict[str, Any]:
     return {
         "name": cls.__name__,
         "family": family_of(cls),
+        "goes_first": cls is Allow,  # After a cut, its tokens would seldom be left.
         "summary": summary_of(cls).replace("`", ""),
         "parameters": [
-            _control(parameter, domains.get(name))
+            _control(parameter, domains.get(name), _STARTS.get(cls))
             for name, parameter in inspect.signature(cls).parameters.items()
         ],
     }
 
 
-def values_of(stage: Stage) -> dict[str, Any]:
-    parameters = inspect.signature(type(stage)).parameters.values()
-    values = {p.name: literal(getattr(stage, p.name, p.default)) for p in parameters}
-    return {"name": type(stage).__name__, "values": values}
-
-
-def _control(parameter: inspect.Parameter, domain: Domain | None) -> dict[str, Any]:
+def _control(parameter: inspect.Parameter, domain: Domain | None, words: Any) -> dict[str, Any]:
     is_required, usual = parameter.default is parameter.empty, getattr(domain, "usual", None)
-    start = usual if usual is not None else _plainest(domain) if is_required else parameter.default
+    plainest = words or ([] if isinstance(domain, Tokens) else 1)
+    start = usual if usual is not None else plainest if is_required else parameter.default
     return {
         "name": parameter.name,
-        "hint": str(domain or ""),
+        "hint": "words or token ids" if words else str(domain or ""),
+        "holds": {Tokens: "list", Biases: "mapping"}.get(type(domain), "value"),  # type: ignore[arg-type]
         "default": None if is_required else literal(parameter.default),
         "start": literal(start),
         "positional": is_required and parameter.kind is not parameter.KEYWORD_ONLY,
@@ -41,12 +41,6 @@ def _control(parameter: inspect.Parameter, domain: Domain | None) -> dict[str, A
         "choices": list(map(literal, domain.options)) if isinstance(domain, Choice) else None,
         "slider": _slider(domain, start),
     }
-
-
-def _plainest(domain: Domain | None) -> Any:
-    if isinstance(domain, Tokens):
-        return [0] * domain.nonempty
-    return {} if isinstance(domain, Biases) else 1
 
 
 def _slider(domain: Domain | None, start: Any) -> dict[str, float] | None:

@@ -1,17 +1,15 @@
 """Loads the model while the page is already up."""
 
+import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.generation.loading import load_runner
-from logitsieve.playground.clipboard import Launch
+from logitsieve.generation.model import Runner
+from logitsieve.playground.launch import Launch
+from logitsieve.playground.messages import NotReadyError
 from logitsieve.playground.writer import Writer
-
-
-class NotReadyError(Exception):
-    pass
 
 
 class Loader(threading.Thread):
@@ -20,6 +18,8 @@ class Loader(threading.Thread):
         self._launch, self._say = launch, say
         self._writer: Writer | None = None
         self._status = "loading", "Loading the model"
+        self._run = secrets.token_hex(8)
+        """By this, a page notices that the server has been started again."""
 
     def run(self) -> None:
         try:
@@ -30,20 +30,22 @@ class Loader(threading.Thread):
             self._status = "failed", str(error) or type(error).__name__
             self._say(f"error: {self._status[1]}")
         else:
-            self._status = "ready", f"{self._writer.vocabulary:,} tokens"
+            self._status = "ready", f"{model.vocabulary:,} tokens"
             self._say(f"{self._launch.model} is ready")
 
     def status(self) -> dict[str, Any]:
         state, message = self._status
         chats = self._writer is None or self._writer.model.has_chat_template
-        return {"model": self._launch.model, "state": state, "message": message, "chats": chats}
+        about = {"model": self._launch.model, "run": self._run}
+        return about | {"state": state, "message": message, "chats": chats}
 
     @property
-    def texts(self) -> TokenTexts | None:
-        return None if self._writer is None else self._writer.texts
+    def model(self) -> Runner | None:
+        return None if self._writer is None else self._writer.model
 
-    @property
-    def writer(self) -> Writer:
+    def writer_for(self, model: str | None) -> Writer:
+        if model not in (None, self._launch.model):
+            raise NotReadyError(f"The server now runs another model, {self._launch.model}.")
         if self._writer is None:
             raise NotReadyError(self._status[1])
         return self._writer

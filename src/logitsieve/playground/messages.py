@@ -1,4 +1,4 @@
-"""What the page sends, and the limits on it."""
+"""What the page sends, the limits on it, and the kinds of refusal that it tells apart."""
 
 from typing import Annotated
 
@@ -14,9 +14,21 @@ class TextError(ValueError):
     """A fault of the prompt or the text. The page shows any other `ValueError` by the chain."""
 
 
+class StageError(ValueError):
+    def __init__(self, message: str, stage: int) -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class NotReadyError(Exception):
+    """The server has not got the model that the page means. The page asks what it has."""
+
+
 class Paste(BaseModel):
     text: Text
     engine: Text | None = None
+    is_new: bool = False
+    """The engine was chosen for an earlier text, so it gives way if this is plainly another's."""
 
 
 class Setup(BaseModel):
@@ -25,6 +37,15 @@ class Setup(BaseModel):
     chat: bool = False
     chain: Text = ""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    avoid: Text = ""
+    """A phrase on each line."""
+    model: Text | None = None
+    """The one whose ids these are."""
+    tokens: Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS)] = ()
+
+    @property
+    def phrases(self) -> list[str]:
+        return list(filter(None, map(str.strip, self.avoid.splitlines())))
 
 
 class Export(Setup):
@@ -33,8 +54,11 @@ class Export(Setup):
 
 
 class Place(Setup):
-    """A point in a text."""
+    """The point after `tokens`."""
 
-    tokens: Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS)] = ()
     token: Token | None = None
     """The one that follows, if it is already chosen."""
+    masked: dict[int, list[Token]] = {}
+    """For the places where the text went back, the tokens that it did not take there."""
+    word: Text = ""
+    """One to report on."""

@@ -37,7 +37,13 @@ class LogitsCache:
             return self._rows.get((prompt, tokens))
 
     def _run(self, prompt: Ids, tokens: Ids) -> Array:
-        cache = self._caches.pop((prompt, tokens[:-1]), None) or self._model.new_cache()
+        cache = self._caches.pop((prompt, tokens[:-1]), None) or self._nearest([*prompt, *tokens])
         row = widen(read_logits(cache.logits([*prompt, *tokens])[0])[0], FLOAT32).copy()
         self._caches[prompt, tokens] = cache
         return row
+
+    def _nearest(self, ids: list[int]) -> Cache:
+        """A copy, since the text that it is taken from may go on too."""
+        best = max(self._caches.values(), key=lambda cache: cache.reusable(ids), default=None)
+        is_near = best is not None and 2 * best.reusable(ids) > len(ids)
+        return best.copy() if best and is_near else self._model.new_cache()

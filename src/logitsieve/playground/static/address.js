@@ -4,37 +4,52 @@ const LANES = ["", "2"];
 
 export function readAddress(catalogue) {
   const found = new URLSearchParams(location.hash.slice(1));
-  const sameModel = found.get("model") === catalogue.model;
-  const ids = (text) => (sameModel && text?.match(/\d+/g)?.map(Number)) || [];
   return {
     setup: {
       prompt: found.get("prompt") ?? "Once upon a time, there was a",
       negative: found.get("negative") ?? "",
+      avoid: found.get("avoid") ?? "",
       seed: found.get("seed") ?? "7",
       chat: found.has("chat"),
     },
+    model: found.get("model") ?? "",
     at: /^\d+$/.test(found.get("at")) ? Number(found.get("at")) : null,
     lanes: LANES.filter((n) => !n || found.has(`chain${n}`)).map((n) => ({
       source: found.get(`chain${n}`) ?? catalogue.chain,
       engine: found.get(`engine${n}`) ?? "",
-      ids: ids(found.get(`tokens${n}`)),
+      tokens: readTokens(found.get(`tokens${n}`), found.getAll(`back${n}`)),
+      text: found.get(`text${n}`) ?? "",
     })),
   };
 }
 
-export function addressOf({ setup, at, lanes }, catalogue) {
+// A detour is a place, the ids that were masked there, and the phrases: "3 17.52", then a line each.
+function readTokens(ids, detours) {
+  const tokens = (ids?.match(/\d+/g) ?? []).map((id) => ({ id: Number(id) }));
+  for (const [numbers, ...avoided] of detours.map((detour) => detour.split("\n"))) {
+    const [place, ...masked] = (numbers.match(/\d+/g) ?? []).map(Number);
+    if (place in tokens) Object.assign(tokens[place], { masked, avoided });
+  }
+  return tokens;
+}
+
+export function addressOf({ setup, model, at, lanes }) {
   const fields = new URLSearchParams({ prompt: setup.prompt, seed: setup.seed });
-  if (setup.negative) fields.set("negative", setup.negative);
+  for (const name of ["negative", "avoid"]) if (setup[name]) fields.set(name, setup[name]);
   if (setup.chat) fields.set("chat", "1");
   if (at !== null) fields.set("at", at);
-  lanes.forEach(({ source, engine, ids }, index) => {
+  lanes.forEach(({ source, engine, tokens, text }, index) => {
     const n = LANES[index];
     fields.set(`chain${n}`, source);
     if (engine) fields.set(`engine${n}`, engine);
-    if (ids.length) {
-      fields.set(`tokens${n}`, ids.join("."));
-      fields.set("model", catalogue.model); // Ids mean nothing to another.
-    }
+    if (!tokens.length) return;
+    fields.set(`tokens${n}`, tokens.map(({ id }) => id).join("."));
+    // Ids mean nothing to another model, so the text is kept as well.
+    fields.set("model", model);
+    if (text) fields.set(`text${n}`, text);
+    tokens.forEach(({ masked, avoided }, place) => {
+      if (masked?.length) fields.append(`back${n}`, [`${place} ${masked.join(".")}`, ...avoided].join("\n"));
+    });
   });
   return `#${fields}`;
 }

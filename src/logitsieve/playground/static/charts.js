@@ -1,6 +1,6 @@
 // The three pictures of one draw: bars for the likeliest tokens, the funnel and the whole row.
 
-import { KEPT, coloured, element, shape, visible } from "./dom.js";
+import { KEPT, coloured, element, fill, moveFocus, setChildren, shape, visible } from "./dom.js";
 
 const FLOOR = -12; // The curve's lowest power of ten.
 
@@ -29,45 +29,78 @@ export function scaleBars(lanes) {
   lanes.style.setProperty("--longest-fate", Math.max(6, ...lengths));
 }
 
-export function drawCharts(root, data, written, onChoose) {
-  drawBars(root.querySelector(".bars"), data, written, onChoose);
+export function drawOverview(root, data) {
   root.querySelector(".funnel tbody").replaceChildren(...funnel(data));
   root.querySelector(".curve").replaceChildren(...curve(data));
   root.querySelector(".overview").hidden = false;
 }
 
-function drawBars(list, { tokens, funnel, drawn }, written, onChoose) {
-  const hadFocus = list.contains(document.activeElement);
-  list.replaceChildren(...tokens.map((token) => {
-    const isKept = token.fate === KEPT;
-    const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
-    const tag = token.id === written ? "written" : token.id === drawn ? "drawn" : "";
-    const label = `${spelled(token)}: rank ${token.rank}, ${percent(token.before)} before, `
-      + `${isKept ? `${fate} after` : `removed by ${fate}`}${tag && `, ${tag}`}`;
-    return element("button", {
-      type: "button", class: isKept ? "kept" : "removed", style: coloured(token.fate),
-      "data-id": token.id, "data-tag": tag, title: `${label} (id ${token.id})`, "aria-label": label,
-      tabindex: token.id === (written ?? drawn) ? 0 : -1, onclick: () => onChoose(token.id),
-    },
-    element("span", { class: "name" }, element("code", {}, spelled(token)), element("small", {}, tag)),
-    element("span", { class: "pair" }, bar(token.before, "before"), bar(token.after)),
-    element("span", { class: "number" }, percent(token.before)),
-    element("span", { class: "fate" }, fate));
-  }));
-  if (hadFocus) list.querySelector("[tabindex='0']").focus();
+// The mask comes before the stages, where there is one, and must not shift their colours.
+function colourOf(fate, masked) {
+  if (fate === KEPT || !masked) return coloured(fate);
+  return fate ? coloured(fate - 1) : { "--colour": "var(--bad)" };
 }
 
-function funnel({ funnel: stages }) {
+export class Bars {
+  pressed = null;
+
+  constructor(list) {
+    this.list = list;
+    list.onkeydown = (event) => moveFocus(event, "ArrowUp", "ArrowDown");
+    list.onpointerdown = () => {
+      this.pressed = new Promise((resolve) => {
+        const over = new AbortController();
+        const release = () => {
+          over.abort();
+          setTimeout(resolve, 50); // The click comes after the pointer has gone up.
+        };
+        for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, release, over);
+      });
+    };
+  }
+
+  // A bar that changed under a pressed pointer would lose the click, or give it to another token.
+  async released() {
+    for (let waited; waited !== this.pressed;) await (waited = this.pressed);
+  }
+
+  // The buttons stay, and keep the focus.
+  draw({ tokens, funnel, drawn, masked }, written, onChoose) {
+    const { list } = this;
+    const hadFocus = list.contains(document.activeElement);
+    setChildren(list, tokens.map((token, place) => {
+      const isKept = token.fate === KEPT;
+      const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
+      const tag = token.id === written ? "written" : token.id === drawn ? "drawn" : "";
+      const label = `${spelled(token)}: rank ${token.rank}, ${percent(token.before)} before, `
+        + `${isKept ? `${fate} after` : `removed by ${fate}`}${tag && `, ${tag}`}`;
+      const button = list.children[place] ?? element("button", { type: "button" });
+      button.replaceChildren(
+        element("span", { class: "name" }, element("code", {}, spelled(token)), element("small", {}, tag)),
+        element("span", { class: "pair" }, bar(token.before, "before"), bar(token.after)),
+        element("span", { class: "number" }, percent(token.before)),
+        element("span", { class: "fate" }, fate));
+      return fill(button, {
+        class: isKept ? "kept" : "removed", style: colourOf(token.fate, masked),
+        "data-id": token.id, "data-tag": tag, title: `${label} (id ${token.id})`, "aria-label": label,
+        tabindex: token.id === (written ?? drawn) ? 0 : -1, onclick: () => onChoose(token.id),
+      });
+    }));
+    if (hadFocus && !list.contains(document.activeElement)) list.querySelector("[tabindex='0']").focus();
+  }
+}
+
+function funnel({ funnel: stages, masked }) {
   const cell = (share, text) => element("td", {}, element("span", {}, text), bar(share));
   return stages.map(({ name, kept, mass, note }, place) =>
-    element("tr", { style: place ? coloured(place - 1) : { "--colour": "var(--soft)" } },
+    element("tr", { style: place ? colourOf(place - 1, masked) : { "--colour": "var(--soft)" } },
       element("th", { scope: "row" }, name, element("small", {}, note)),
       cell(Math.log1p(kept) / Math.log1p(stages[0].kept), kept.toLocaleString("en")),
       cell(mass, percent(mass))));
 }
 
 // Both axes are logarithmic. Each strip stands for the ranks up to its own.
-function curve({ curve: points }) {
+function curve({ curve: points, masked }) {
   const [left, right, top, bottom] = [34, 356, 6, 114];
   const size = points.at(-1)[0];
   const x = (rank) => left + ((right - left) * Math.log(rank)) / Math.log(size + 1);
@@ -77,7 +110,7 @@ function curve({ curve: points }) {
     const height = y(Math.log10(probability));
     return shape("rect", {
       x: start, width: x(rank + 1) - start, y: height, height: bottom - height,
-      class: fate === KEPT ? "kept" : "removed", style: coloured(fate),
+      class: fate === KEPT ? "kept" : "removed", style: colourOf(fate, masked),
     });
   });
   const heights = [0, -3, -6, -9].flatMap((power) => [

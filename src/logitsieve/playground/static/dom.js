@@ -31,9 +31,26 @@ export function options(pairs) {
   return pairs.map(([value, label]) => element("option", { value }, label));
 }
 
+// A message can end with a line of text and a caret under its mistake. That would not survive
+// wrapping, so the mistake is marked in the line itself.
 export function showMessage(node, message) {
-  node.textContent = message ?? "";
   node.hidden = !message;
+  const [, words, line, indent] = message?.match(/^([^]*\n)(.*)\n( *)\^$/) ?? [];
+  if (!words) return node.replaceChildren(message ?? "");
+  const letters = [...line];
+  const [, mistake, rest] = letters.slice(indent.length).join("").match(/^(\w+|.?)(.*)$/u);
+  node.replaceChildren(words, letters.slice(0, indent.length).join(""), element("mark", {}, mistake || " "), rest);
+}
+
+// Arrows, Home and End within a list that is one stop for the Tab key. Gives the item moved to.
+export function moveFocus(event, back, forward) {
+  const items = [...event.currentTarget.querySelectorAll("[tabindex]")];
+  const from = items.indexOf(event.target);
+  const item = items[{ [back]: from - 1, [forward]: from + 1, Home: 0, End: items.length - 1 }[event.key]];
+  if (!item || event.altKey) return null;
+  event.preventDefault();
+  item.focus();
+  return item;
 }
 
 // Controls and direction marks would be invisible, or would reorder their neighbours.
@@ -46,5 +63,7 @@ export const KEPT = -1;
 
 // The style that gives an element the colour of a stage, by its place in the chain.
 export function coloured(place) {
-  return { "--colour": place === KEPT ? "var(--accent)" : `var(--stage-${place % 6})` };
+  const hue = (place * 137.5) % 360; // Past the named colours, each is far from the last few.
+  const unnamed = `light-dark(oklch(.5 .13 ${hue}), oklch(.8 .11 ${hue}))`;
+  return { "--colour": place === KEPT ? "var(--accent)" : `var(--stage-${place}, ${unnamed})` };
 }

@@ -5,10 +5,16 @@ import { afterPause, ask } from "./server.js";
 import { StageList } from "./stages.js";
 
 export class Editor {
-  // `chain` is the text to run, or null while what was typed cannot be read.
-  constructor(root, page, onChange) {
+  chain = null; // The text to run, or null while there is none that could.
+  fault = null; // What is wrong with it: a message, and perhaps the place of a stage.
+  version = 0;
+  typed = false; // Whether the text has changed since the stages last followed it.
+  isNewText = false; // Whether it has changed since its engine was chosen.
+  isFromControls = false;
+
+  constructor(root, page, onChange, wholeText) {
     const find = (selector) => root.querySelector(selector);
-    Object.assign(this, { page, onChange, chain: null, version: 0 });
+    Object.assign(this, { onChange, wholeText });
     for (const name of ["source", "engine", "audit", "copied"]) this[name] = find(`.${name}`);
     this.error = find(".editor .error");
     this.list = new StageList(find(".stages"), page.catalogue, () => this.stagesChanged());
@@ -27,8 +33,7 @@ export class Editor {
     this.engine.onchange = () => this.load(this.source.value, this.engine.value);
     const readSoon = afterPause(250, () => this.settled());
     this.source.oninput = () => {
-      this.version++;
-      this.typed = true;
+      this.textChanged(true);
       readSoon();
     };
 
@@ -43,8 +48,22 @@ export class Editor {
   load(source, engine) {
     this.source.value = source;
     this.engine.value = engine;
+    this.textChanged(false);
+    this.settled();
+  }
+
+  // Until the text has been read, the controls would overwrite it.
+  textChanged(isNewText) {
     this.version++;
-    this.typed = true;
+    Object.assign(this, { typed: true, isNewText, isFromControls: false });
+    this.list.lock(true);
+    this.add.disabled = true;
+  }
+
+  // With a server that has come back or a model that has loaded, the text can mean more.
+  readAgain() {
+    if (this.isFromControls) return this.auditSoon();
+    this.textChanged(this.isNewText);
     this.settled();
   }
 
@@ -55,8 +74,11 @@ export class Editor {
 
   stagesChanged() {
     this.version++;
-    this.typed = false;
-    this.source.value = this.chain = this.list.text();
+    const fault = this.list.fault();
+    Object.assign(this, { typed: false, isFromControls: true, chain: fault ? null : this.list.text() });
+    if (!fault) this.source.value = this.chain;
+    // The server's word on the last chain stays up until it has seen this one, so as not to flicker.
+    this.showFault(fault ?? (this.fault?.isAboutChain ? this.fault : null));
     this.copied.hidden = true;
     this.add.disabled = false;
     if (!this.list.stages.length) this.add.focus(); // The focus went with the last stage.
@@ -68,25 +90,34 @@ export class Editor {
   async read(isTyped) {
     if (!isTyped && (this.typed || this.chain === null)) return;
     const { version } = this;
-    const found = await ask("read", { text: this.source.value, engine: this.engine.value || null })
-      .catch((error) => ({ error: error.message }));
+    const paste = { text: this.source.value, engine: this.engine.value || null, is_new: this.isNewText };
+    const found = await ask("read", paste).catch((error) => ({ error: error.message }));
     if (version !== this.version || (isTyped && !this.typed)) return;
     this.showAudit(found.audit, found.usual_engine);
-    if (!isTyped) return;
+    if (!isTyped) return this.list.showCaptions(found.stages ?? []);
     this.typed = false;
     this.chain = found.chain ?? null;
+    if ("engine" in found) this.engine.value = found.engine ?? "";
     this.copied.hidden = true;
-    this.add.disabled = this.chain === null; // It would overwrite the text.
-    showMessage(this.error, found.error);
+    this.add.disabled = this.chain === null;
     if (found.stages) this.list.show(found.stages);
+    this.list.lock(!found.stages);
+    this.showFault(found.error ? { message: found.error, stage: found.stage } : null);
     this.onChange();
+  }
+
+  showFault(fault) {
+    this.fault = fault;
+    showMessage(this.error, fault?.message);
+    const neighbour = this.list.cardAt(fault?.stage)?.querySelector(".caption") ?? this.source.parentNode;
+    if (neighbour.nextSibling !== this.error) neighbour.after(this.error);
   }
 
   showAudit(audit, usualEngine) {
     this.audit.hidden = !audit;
     if (!audit) return;
     const subject = audit.engine ? ` of ${audit.engine} settings` : "";
-    const doubt = usualEngine && usualEngine !== audit.engine ? `, though they look like ${usualEngine}'s` : "";
+    const doubt = usualEngine && usualEngine !== audit.engine.split("@")[0] ? `, though they look like ${usualEngine}'s` : "";
     this.audit.querySelector("summary").textContent = `Audit${subject}${doubt}: ${audit.verdict}`;
     this.audit.querySelector("pre").textContent = audit.text;
     this.audit.open ||= Boolean(audit.engine);
@@ -99,7 +130,7 @@ export class Editor {
     await this.settled();
     try {
       if (this.chain === null) throw new Error("Mend the chain first.");
-      const { text, notes } = await ask("export", { ...this.page.setup, chain: this.chain, form });
+      const { text, notes } = await ask("export", { ...this.wholeText(), form });
       const outcome = await navigator.clipboard.writeText(text)
         .then(() => "Copied.", () => "The browser refused to copy it. Here it is.");
       message.textContent = [outcome, ...notes.map((note) => `Note: ${note}.`)].join("\n");

@@ -2,14 +2,16 @@
 
 import { addressOf, readAddress } from "./address.js";
 import { Lane } from "./lane.js";
-import { afterPause, ask, atMostEvery } from "./server.js";
+import { afterPause, ask, atMostEvery, watchServer } from "./server.js";
 
 const TOKENS_AT_A_TIME = 100;
+const FIELDS = ["prompt", "negative", "avoid", "seed"];
 const byId = (id) => document.getElementById(id);
 
 class Page {
   lanes = [];
-  isLoaded = false;
+  status = { state: "loading" }; // The server's.
+  model = ""; // The one whose ids the tokens are.
   at = null; // The place that the charts show, or null to follow the text.
   opening = {}; // The prompt that the text follows. The field is ahead of it during an edit.
   run = null; // The writing that is under way, with how many tokens it has `left`.
@@ -24,11 +26,11 @@ class Page {
         promptPaused();
       };
     }
-    for (const id of ["negative", "seed"]) byId(id).oninput = promptPaused;
+    for (const id of ["negative", "avoid", "seed"]) byId(id).oninput = promptPaused;
     byId("compare").onchange = ({ target }) => this.compare(target.checked);
     byId("write").onclick = () => (this.run ? this.stop() : this.write(TOKENS_AT_A_TIME));
     byId("step").onclick = () => (this.run ? this.run.left++ : this.write(1));
-    byId("clear").onclick = () => {
+    byId("clear").onclick = byId("start-again").onclick = () => {
       this.clear();
       this.refresh();
     };
@@ -43,8 +45,7 @@ class Page {
   }
 
   get setup() {
-    const [prompt, negative, seed] = ["prompt", "negative", "seed"].map((id) => byId(id).value);
-    return { prompt, negative, seed, chat: byId("chat").checked };
+    return { ...Object.fromEntries(FIELDS.map((id) => [id, byId(id).value])), chat: byId("chat").checked };
   }
 
   get hasSeed() {
@@ -52,8 +53,26 @@ class Page {
     return /^\s*\d+\s*$/.test(seed) && BigInt(seed) < 2n ** 64n;
   }
 
+  get hasText() {
+    return this.lanes.some((lane) => lane.tokens.length);
+  }
+
+  get isTextForeign() {
+    return this.hasText && this.serverModel !== undefined && this.model !== this.serverModel;
+  }
+
+  // Why nothing can be written or charted now, or null.
+  get obstacle() {
+    const { state, message } = this.status;
+    if (state === "down") return message;
+    if (state === "failed") return "There is no model to chart.";
+    if (this.isTextForeign) return "This text is another model's.";
+    if (state === "loading") return "The charts appear when the model is ready.";
+    return this.hasSeed ? null : "The seed needs mending.";
+  }
+
   get isReady() {
-    return this.isLoaded && this.hasSeed;
+    return this.obstacle === null;
   }
 
   // The first place where both texts have a token and they differ, or -1.
@@ -62,22 +81,31 @@ class Page {
     return first.findIndex((id, place) => place < second.length && id !== second[place]);
   }
 
+  get comparison() {
+    if (this.difference >= 0) return `The texts first differ at token ${this.difference + 1}`;
+    const broken = this.lanes.findIndex(({ editor }) => editor.fault);
+    if (broken >= 0) return `Chain ${"AB"[broken]} has a mistake, so it cannot write.`;
+    const [shorter, longer] = this.lanes.map(({ tokens }) => tokens.length).sort((a, b) => a - b);
+    if (shorter < longer) return `One text is ${longer - shorter} tokens longer. Rewrite compares them from the start.`;
+    return `Both chains use the same seed.${shorter ? " Their texts agree so far." : ""}`;
+  }
+
   open() {
-    const { setup, at, lanes } = readAddress(this.catalogue);
-    for (const id of ["prompt", "negative", "seed"]) byId(id).value = setup[id];
+    const { setup, model, at, lanes } = readAddress(this.catalogue);
+    for (const id of FIELDS) byId(id).value = setup[id];
+    byId("avoid-field").open ||= Boolean(setup.avoid);
     byId("chat").checked = setup.chat;
     byId("compare").checked = lanes.length > 1;
-    this.at = at;
     this.dropLanes(0);
-    for (const { source, engine, ids } of lanes) this.addLane(source, engine, ids.map((id) => ({ id })));
+    Object.assign(this, { at, model });
+    for (const lane of lanes) this.addLane(lane);
     this.stop();
   }
 
   save() {
-    const lanes = this.lanes.map(({ editor, ids }) =>
-      ({ source: editor.source.value, engine: editor.engine.value, ids }));
+    const { model, at } = this;
     const setup = { ...this.setup, ...this.opening };
-    history.replaceState(null, "", addressOf({ setup, at: this.at, lanes }, this.catalogue));
+    history.replaceState(null, "", addressOf({ setup, model, at, lanes: this.lanes.map(stateOf) }));
   }
 
   // Before work is thrown away, so that the browser's Back button brings it back.
@@ -86,13 +114,13 @@ class Page {
     history.pushState(null, "", location.hash);
   }
 
-  addLane(source, engine, tokens) {
+  addLane({ source, engine, tokens, text }) {
     const lane = new Lane(this);
     this.lanes.push(lane);
     lane.root.ariaLabel = `Chain ${"AB"[this.lanes.length - 1]}`;
     byId("lanes").append(lane.root);
     lane.editor.load(source, engine);
-    lane.setTokens(tokens);
+    lane.setTokens([...tokens], text);
   }
 
   dropLanes(kept) {
@@ -103,16 +131,15 @@ class Page {
   }
 
   compare(isWanted) {
-    const [{ editor, tokens }] = this.lanes;
     this.remember();
-    if (isWanted) this.addLane(editor.source.value, editor.engine.value, [...tokens]);
+    if (isWanted) this.addLane(stateOf(this.lanes[0]));
     else this.dropLanes(1);
     this.stop();
     this.refresh();
   }
 
   clear() {
-    if (this.lanes.some((lane) => lane.tokens.length)) this.remember();
+    if (this.hasText) this.remember();
     for (const lane of this.lanes) lane.setTokens([]);
     this.at = null;
     this.stop();
@@ -130,11 +157,14 @@ class Page {
     this.refresh();
   }
 
-  // The old text stays unless there is something to put in its place.
+  // The old texts stay unless there is something to put in the place of each.
   async rewrite() {
-    this.stop();
+    const run = { left: 0 };
+    this.run = run;
+    this.draw();
     const firsts = await Promise.all(this.lanes.map((lane) => lane.drawAt(0)));
-    if (!firsts.some(Boolean)) return;
+    if (this.run !== run) return;
+    if (!firsts.every(Boolean)) return this.stop();
     this.clear();
     this.write(TOKENS_AT_A_TIME);
   }
@@ -144,6 +174,7 @@ class Page {
     const run = { left: count };
     this.run = run;
     this.at = null;
+    for (const { box } of this.lanes) box.follows = true;
     for (; run.left > 0 && this.run === run; run.left--) {
       this.draw();
       const goOn = await Promise.all(this.lanes.map((lane) => lane.step()));
@@ -161,8 +192,8 @@ class Page {
   chainChanged(lane) {
     const guided = this.lanes.some(({ editor }) => editor.list.stages.some(({ name }) => name === "Guidance"));
     byId("negative-field").hidden = !guided;
+    this.draw();
     lane.refresh();
-    this.saveSoon();
   }
 
   refresh() {
@@ -173,38 +204,49 @@ class Page {
   draw() {
     const { difference, setup: { prompt, chat } } = this;
     this.opening = { prompt, chat };
+    if (!this.hasText) this.model = this.serverModel ?? "";
     for (const lane of this.lanes) lane.drawText(difference);
     const isOver = this.lanes.every((lane) => lane.hasEnded);
     byId("write").textContent = this.run ? "Stop" : "Write";
     // Not disabled outright, or the keyboard's focus would be lost when a text ends.
-    byId("write").ariaDisabled = byId("step").ariaDisabled = !this.isReady || isOver;
+    byId("write").ariaDisabled = byId("step").ariaDisabled = !this.run && (!this.isReady || isOver);
     byId("rewrite").disabled = !this.isReady;
     byId("bad-seed").hidden = this.hasSeed;
     byId("difference").hidden = this.lanes.length < 2;
-    Object.assign(byId("difference").firstChild, {
-      disabled: difference < 0,
-      textContent: difference < 0
-        ? "Both chains use the same seed. Their texts agree so far."
-        : `The texts first differ at token ${difference + 1}`,
-    });
+    Object.assign(byId("difference").firstChild, { disabled: difference < 0, textContent: this.comparison });
+    byId("foreign").hidden = !this.isTextForeign;
+    if (this.isTextForeign) {
+      const writer = this.model || "another model";
+      byId("foreign").firstChild.textContent = `This text was written by ${writer}, but the server runs `
+        + `${this.serverModel}. To go on with it, start the server with that model. The address keeps the text.`;
+    }
     this.saveSoon();
   }
 
-  async waitForModel() {
-    const status = await ask("status").catch(({ message }) => ({ state: "failed", message }));
-    const text = status.state === "failed" ? status.message : `${status.model} · ${status.message}`;
-    if (byId("status").textContent !== text) byId("status").textContent = text;
-    byId("status").dataset.state = status.state;
-    byId("chat").parentNode.hidden = status.chats === false && !byId("chat").checked;
-    if (status.state === "failed") {
-      for (const hint of document.querySelectorAll(".hint")) hint.textContent = "There is no model to chart.";
+  showStatus(status, isNew) {
+    this.status = status;
+    this.serverModel = status.model ?? this.serverModel;
+    if (status.state === "ready") byId("chat").parentNode.hidden = !status.chats && !byId("chat").checked;
+    if (!isNew) return;
+    if (!this.isReady) this.run = null;
+    if (status.state !== "down") {
+      for (const lane of this.lanes) {
+        lane.error.hidden = true;
+        lane.editor.readAgain();
+      }
     }
-    if (status.state === "loading") setTimeout(() => this.waitForModel(), 300);
-    if (status.state !== "ready") return;
-    this.isLoaded = true;
-    for (const lane of this.lanes) lane.editor.auditSoon(); // Now with the tokenizer.
     this.refresh();
   }
+}
+
+function stateOf({ editor, tokens, text }) {
+  return { source: editor.source.value, engine: editor.engine.value, tokens, text };
+}
+
+function showHeader({ state, model, message }) {
+  const text = state === "loading" || state === "ready" ? `${model} · ${message}` : message;
+  if (byId("status").textContent !== text) byId("status").textContent = text;
+  byId("status").dataset.state = state === "down" ? "failed" : state;
 }
 
 function setUpTheme() {
@@ -219,6 +261,17 @@ function setUpTheme() {
 }
 
 setUpTheme();
-const page = new Page(await ask("catalogue"));
-page.open();
-page.waitForModel();
+let page = null;
+watchServer(async (status, isNew) => {
+  showHeader(status);
+  const catalogue = (isNew || !page) && await ask("catalogue").catch(() => null);
+  if (catalogue && !page) {
+    page = new Page(catalogue);
+    page.open();
+    isNew = true;
+  } else if (catalogue && JSON.stringify(catalogue) !== JSON.stringify(page.catalogue)) {
+    page.save(); // The server has other stages now.
+    location.reload();
+  }
+  page?.showStatus(status, isNew);
+});

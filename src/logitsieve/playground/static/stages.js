@@ -1,8 +1,7 @@
 // The list of stages and their controls. A stage is { name, values }, and each value is chain text.
 
 import { coloured, element, options } from "./dom.js";
-
-const UNFINISHED_NUMBER = /^[-+]?\.?$|\de[-+]?$/;
+import { asChainText, faultOf, isUnfinished } from "./fields.js";
 
 export class StageList {
   constructor(list, catalogue, onChange) {
@@ -21,14 +20,40 @@ export class StageList {
     }).join(" | ");
   }
 
+  // A field that does not hold one value.
+  fault() {
+    for (const [stage, { name, values }] of this.stages.entries()) {
+      for (const [parameter, text] of Object.entries(values)) {
+        if (faultOf(text)) return { message: `${name}: ${parameter} ${faultOf(text)}`, stage };
+      }
+    }
+    return null;
+  }
+
+  // While it is locked, it does not stand for the chain's text.
+  lock(isLocked) {
+    this.list.closest("fieldset").disabled = isLocked;
+  }
+
+  cardAt(place) {
+    return this.list.children[place];
+  }
+
+  showCaptions(stages) {
+    stages.forEach(({ caption }, place) => {
+      this.stages[place].caption = this.cardAt(place).querySelector(".caption").textContent = caption;
+    });
+  }
+
   show(stages) {
     this.stages = stages;
     this.list.replaceChildren(...stages.map((stage, place) => this.card(stage, place)));
   }
 
   add(name) {
-    const values = Object.fromEntries(this.kinds.get(name).parameters.map((p) => [p.name, p.start]));
-    this.rearrange([...this.stages, { name, values }]);
+    const kind = this.kinds.get(name);
+    const values = Object.fromEntries(kind.parameters.map((p) => [p.name, p.start]));
+    this.rearrange(this.stages.toSpliced(kind.goes_first ? 0 : Infinity, 0, { name, values }));
   }
 
   rearrange(stages, place, action) {
@@ -46,9 +71,11 @@ export class StageList {
     const kind = this.kinds.get(stage.name);
     const last = this.stages.length - 1;
     // An end's button is not disabled outright, or the keyboard's focus would be lost with it.
-    const button = (action, sign, label, idle, onclick) => element("button", {
+    const button = (action, sign, label, idle, act) => element("button", {
       type: "button", class: "icon", "data-action": action, title: label,
-      "aria-label": label, "aria-disabled": idle, onclick,
+      "aria-label": label, "aria-disabled": idle,
+      // The second click of a double one lands on the stage that has taken this one's place.
+      onclick: ({ detail }) => detail < 2 && act(),
     }, sign);
     const controls = (wanted) => kind.parameters
       .filter((p) => (p.main || stage.values[p.name] !== p.default) === wanted)
@@ -62,6 +89,7 @@ export class StageList {
         button("remove", "×", `Remove ${stage.name}`, false, () =>
           this.rearrange(this.stages.toSpliced(place, 1), Math.min(place, last - 1), "remove"))),
       ...controls(true),
+      element("small", { class: "caption" }, stage.caption ?? ""),
       element("details", {},
         element("summary", {}, others.length ? "About and options" : "About"),
         element("p", {}, kind.summary), ...others));
@@ -78,9 +106,10 @@ export class StageList {
     for (const input of inputs) {
       input.value = stage.values[name];
       input.oninput = input.onchange = ({ type }) => {
-        const value = input.value.trim() || (parameter.default ?? "None");
-        const isUnfinished = type === "input" && UNFINISHED_NUMBER.test(input.value);
-        if (isUnfinished || value === stage.values[name]) return;
+        if (input.matches(":disabled") || (type === "input" && isUnfinished(input.value))) return;
+        const value = asChainText(input.value, parameter);
+        if (type === "change") input.value = value;
+        if (value === stage.values[name]) return;
         stage.values[name] = value;
         for (const other of inputs) if (other !== input) other.value = stage.values[name];
         this.onChange();
