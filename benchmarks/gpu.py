@@ -1,10 +1,11 @@
 """Usage: python -m benchmarks.gpu [BATCH ...]. Prints Markdown.
 
-From logits to tokens: one read, torch's sort, FlashInfer if it is installed, and logitsieve.
+From logits to tokens: one read, torch, FlashInfer if it is installed, and logitsieve. Each side's
+output is checked before it is timed, and any failure ends the run.
 """
 
 import functools
-import importlib
+import importlib.util
 import itertools
 import sys
 import time
@@ -16,91 +17,12 @@ import torch
 import triton
 
 import logitsieve as ls
+from benchmarks.gpu_peers import CASES, Case
 from benchmarks.stored import stored_rows
 from benchmarks.timing import table
 
-Call = Callable[[torch.Tensor], Any]
-T, K, P, MIN_P = 0.8, 40, 0.95, 0.05
 BUFFERS, REPEATS = 8, 30
-
-
-class Case(NamedTuple):
-    chain: str
-    by_sorting: Call | None = None
-    in_flashinfer: tuple[Callable[[Any, torch.Tensor], Any], ...] = ()
-    """Each way that FlashInfer can do it. The fastest counts."""
-
-
-def race(probs: torch.Tensor) -> torch.Tensor:
-    """vLLM's draw, which unlike `multinomial` needs no sync."""
-    return probs.div_(torch.empty_like(probs).exponential_()).argmax(-1)
-
-
-def sorted_cut(logits: torch.Tensor, k: int = 0, p: float = 1, typical: bool = False) -> Any:
-    logprobs = (logits.float() / T).log_softmax(-1)
-    keys = -logprobs
-    if typical:
-        keys = (keys - (logprobs.exp() * keys).sum(-1, keepdim=True)).abs()
-    order = keys.argsort(-1)
-    probs = logprobs.gather(-1, order).exp()
-    if k:
-        probs[:, k:] = 0
-    if p < 1:
-        running = probs.cumsum(-1)
-        probs.masked_fill_(running - probs >= p * running[:, -1:], 0)
-    return order.gather(-1, race(probs)[:, None])
-
-
-def _probs(peer: Any, logits: torch.Tensor) -> torch.Tensor:
-    return peer.sampling.softmax(logits, T)
-
-
-def _cake(peer: Any, logits: torch.Tensor) -> Any:
-    cake = importlib.import_module("flashinfer.cake_sampling")
-    probs = _probs(peer, logits)
-    return cake.top_k_top_p_sampling_from_probs(probs, K, P, philox_seed=1, philox_offset=0)
-
-
-_SEEDED = {"seed": 1, "offset": 0}  # Else it reads torch's generator, which a capture forbids.
-CASES = [
-    Case("Greedy()", lambda x: x.argmax(-1)),
-    Case(
-        f"Temperature({T})",
-        lambda x: race((x.float() / T).softmax(-1)),
-        (
-            lambda f, x: f.sampling.sampling_from_logits(x, temperature=T, **_SEEDED),
-            lambda f, x: f.sampling.sampling_from_probs(_probs(f, x), **_SEEDED),
-        ),
-    ),
-    Case(
-        f"Temperature({T}) | TopP({P})",
-        functools.partial(sorted_cut, p=P),
-        (lambda f, x: f.sampling.top_p_sampling_from_probs(_probs(f, x), P, **_SEEDED),),
-    ),
-    Case(
-        f"Temperature({T}) | TopK({K})",
-        functools.partial(sorted_cut, k=K),
-        (lambda f, x: f.sampling.top_k_sampling_from_probs(_probs(f, x), K, **_SEEDED),),
-    ),
-    Case(
-        f"Temperature({T}) | TopK({K}) | TopP({P})",
-        functools.partial(sorted_cut, k=K, p=P),
-        (
-            lambda f, x: f.sampling.top_k_top_p_sampling_from_logits(
-                x, K, P, temperature=T, **_SEEDED
-            ),
-            _cake,
-        ),
-    ),
-    Case(
-        f"Temperature({T}) | MinP({MIN_P})",
-        None,
-        (lambda f, x: f.sampling.min_p_sampling_from_probs(_probs(f, x), MIN_P, **_SEEDED),),
-    ),
-    Case(f"Temperature({T}) | Typical({P})", functools.partial(sorted_cut, p=P, typical=True)),
-    Case(f"RepetitionPenalty(1.1) | Temperature({T}) | TopP({P})"),
-    Case(f"Temperature({T}) | Mirostat(5)"),
-]
+Call = Callable[[], Any]
 
 
 class Times(NamedTuple):
@@ -113,7 +35,7 @@ class Times(NamedTuple):
         return f"{self.graph:,.1f} / {self.eager:,.0f}"
 
 
-def measure(calls: list[Callable[[], Any]]) -> Times:
+def measure(calls: list[Call]) -> Times:
     """Each call has logits of its own, so that rows and winners vary as they do in use."""
 
     def run_all() -> None:
@@ -138,14 +60,66 @@ def measure(calls: list[Callable[[], Any]]) -> Times:
     return Times(median(graph.replay, 8), median(run_all, 1))
 
 
-def flashinfer_times(peer: Any, case: Case, buffers: list[torch.Tensor]) -> Times | None:
-    found = []
-    for way in case.in_flashinfer if peer else ():
-        try:
-            found.append(measure([functools.partial(way, peer, logits) for logits in buffers]))
-        except Exception as error:  # It compiles at run time, which can fail in many ways.
-            print(f"FlashInfer failed on {case.chain}: {error!r:.200}", file=sys.stderr)
-    return min(found, default=None)
+def check_ours(found: Any, expected: Any) -> None:
+    if isinstance(expected, ls.Draw):
+        for name in ("logprob", "raw_logprob", *["top_logprobs"] * (found.top_tokens is not None)):
+            ours, right = getattr(found, name).cpu(), getattr(expected, name)
+            torch.testing.assert_close(ours, right, atol=1e-3, rtol=0)
+        found, expected = found.token, expected.token
+    assert found.tolist() == expected.tolist(), "logitsieve's tokens are not the reference's"
+
+
+def check_peer(name: str, found: Any, logits: torch.Tensor, logprobs: torch.Tensor) -> None:
+    """A peer has its own noise, and its own ties and rounding at a cut's edge."""
+    tokens = (found[0] if isinstance(found, tuple) else found).cpu().long().view(-1, 1)
+    assert len(tokens) == len(logits), f"{name} gave {len(tokens)} tokens"
+    assert tokens.min() >= 0, f"{name} gave a negative token"
+    logits, is_kept = logits.float(), logprobs.isfinite()
+    lowest = logits.where(is_kept, torch.inf).amin(-1, keepdim=True)
+    assert (logits.gather(1, tokens) >= lowest - 0.3).all(), f"{name} drew a token that is cut"
+    # Drawn rightly, the mean surprise is near the entropy. Arbitrary tokens are far above it.
+    surprises, probs = -logprobs.where(is_kept, 0), logprobs.exp()
+    entropies = (probs * surprises).sum(-1)
+    spread = ((probs * surprises**2).sum(-1) - entropies**2).sum().clamp(min=0).sqrt()
+    excess = surprises.gather(1, tokens).sum() - entropies.sum()
+    assert excess <= 6 * spread + 10, f"{name} drew tokens that are too unlikely"
+    if isinstance(found, tuple):
+        torch.testing.assert_close(
+            found[1].cpu(), logits.log_softmax(-1).gather(1, tokens), atol=1e-3, rtol=0
+        )
+
+
+def checked_calls(
+    peer: Any, case: Case, buffers: list[torch.Tensor]
+) -> dict[str, list[list[Call]]]:
+    """For each side, its ways of doing the case, each as a call on every buffer."""
+    batch, device, chain = len(buffers[0]), buffers[0].device, ls.parse(case.chain)
+    seeds = torch.arange(BUFFERS * batch * 2, device=device).view(BUFFERS, -1)[:, :batch]
+    # Each row's history is 256 tokens that the model finds likely there.
+    histories = [logits.topk(1024).indices[:, ::4].contiguous() for logits in buffers]
+    function = ls.sample if case.top is None else functools.partial(ls.draw, top=case.top)
+    given = [{"generated": one} if "Penalty" in case.chain else {} for one in histories]
+    ours = [
+        functools.partial(
+            function, logits, chain, seed=seed, backend="gpu", on_invalid="flag", **more
+        )
+        for logits, seed, more in zip(buffers, seeds, given, strict=True)
+    ]
+    sides: dict[str, list[list[Call]]] = {"logitsieve": [ours], "FlashInfer": [], "torch": []}
+    for route in case.in_flashinfer if peer else ():
+        if route.only_on in (None, torch.cuda.get_device_capability()[0]):
+            sides["FlashInfer"].append([functools.partial(route.call, peer, x) for x in buffers])
+    if case.in_torch:
+        pairs = zip(buffers, histories, strict=True)
+        sides["torch"].append([functools.partial(case.in_torch, *pair) for pair in pairs])
+
+    logits, more = buffers[0].cpu(), given[0] | {"backend": "reference"}
+    check_ours(ours[0](), function(logits, chain, seed=seeds[0].tolist(), **more))
+    logprobs = ls.logprobs(logits, chain, **more)
+    for name in ("FlashInfer", "torch"):
+        for calls in sides[name]:
+            check_peer(f"{name}, on {case.chain},", calls[0](), logits, logprobs)
+    return sides
 
 
 def scratch_share(call: Callable[[], Any], logits: torch.Tensor) -> float:
@@ -159,33 +133,23 @@ def lines(peer: Any, rows: torch.Tensor, batch: int) -> Iterator[list[object]]:
     buffers = [rows[(torch.arange(batch) + 2 * n) % len(rows)] for n in range(BUFFERS)]
     read = measure([functools.partial(torch.amax, logits, -1) for logits in buffers])
     yield ["one read", read, *[""] * 6]
-    seeds = torch.arange(BUFFERS * batch * 2, device=rows.device).view(BUFFERS, -1)[:, :batch]
-    history = rows.topk(1024).indices[:, ::64].flatten()  # 256 tokens that the model finds likely.
     for case in CASES:
-        given = {"backend": "gpu", "on_invalid": "flag"}
-        given |= {"prompt": history} if "Penalty" in case.chain else {}
-        calls = [
-            functools.partial(ls.sample, logits, ls.parse(case.chain), seed=seed, **given)
-            for logits, seed in zip(buffers, seeds, strict=True)
-        ]
-        ours, theirs = measure(calls), flashinfer_times(peer, case, buffers)
-        sorting = case.by_sorting and measure(
-            [functools.partial(case.by_sorting, x) for x in buffers]
-        )
-        cells: list[object] = [f"`{case.chain}`", ours, f"{ours.graph / read.graph:.1f}"]
-        for other in (theirs, sorting):
+        sides = checked_calls(peer, case, buffers)
+        ours, *others = (min(map(measure, ways), default=None) for ways in sides.values())
+        assert ours is not None
+        call = "" if case.top is None else f"`draw(top={case.top})`, "
+        cells: list[object] = [f"{call}`{case.chain}`", ours, f"{ours.graph / read.graph:.1f}"]
+        for other in others:
             cells += [other, f"{other.graph / ours.graph:.1f}x"] if other else ["", ""]
-        yield [*cells, f"{scratch_share(calls[0], buffers[0]):.1%}"]
+        yield [*cells, f"{scratch_share(sides['logitsieve'][0][0], buffers[0]):.1%}"]
 
 
 def main(batches: list[int]) -> None:
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU, so there is nothing to measure")
-    try:
-        peer = importlib.import_module("flashinfer")
-    except ImportError as error:
-        peer = None
-        print(f"Skipped: FlashInfer ({error})")
+    peer = importlib.import_module("flashinfer") if importlib.util.find_spec("flashinfer") else None
+    if peer is None:
+        print("Skipped: FlashInfer, which is not installed")
     versions = [f"{m.__name__} {m.__version__}" for m in (torch, triton, peer) if m]
     print(", ".join([torch.cuda.get_device_name(), *versions]))
     print("Median microseconds: in a CUDA graph / as an eager call. Ratios are of the former.")

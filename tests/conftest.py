@@ -9,10 +9,23 @@ import logitsieve as ls
 from logitsieve.generation.transformers import TransformersModel
 
 
+class _AllPassed(dict):
+    def __contains__(self, _):
+        return True
+
+    def __missing__(self, _):
+        return None
+
+
 @pytest.fixture(scope="session")
 def gpu():
     """The device that the kernels run on. Without a GPU they are interpreted, and watched."""
-    if not pytest.importorskip("triton").knobs.runtime.interpret:
+    is_interpreted = pytest.importorskip("triton").knobs.runtime.interpret
+    from logitsieve.backends.gpu import trial
+
+    # The trial has its own tests. It would wait for the device inside others, or take seconds.
+    trial._OUTCOMES = _AllPassed()
+    if not is_interpreted:
         yield "cuda"
         return
     import sanitizer

@@ -32,15 +32,21 @@ def backend_for(request: Request) -> Backend:
     elif not getattr(logits, "is_cuda", False):
         return host
     elif reason := availability.obstacle(logits.device):
-        warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=3)
-        return host
+        return _host_because(reason)
     if 0 in (logits.shape if hasattr(logits, "shape") else to_numpy(logits, "logits").shape):
         return host
     gpu = _load_gpu()
     for one in request.chain if isinstance(request.chain, list | tuple) else [request.chain]:
         if not plan_for(one).runs_on(gpu.RULES, name):
             return host
+    if name == "auto" and (reason := gpu.distrust(request)):
+        return _host_because(reason)
     return gpu  # type: ignore[no-any-return]
+
+
+def _host_because(reason: str) -> Backend:
+    warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=4)
+    return host
 
 
 @functools.cache

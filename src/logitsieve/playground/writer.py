@@ -60,7 +60,9 @@ class Writer:
             loop.decoder.go_to(list(place.tokens), place.masked)
             report = loop.decoder.explain(len(place.tokens), None)
         label = self._labels(place, place.tokens)
-        charts = charts_of(report, label, asked if place.token is None else [*asked, place.token])
+        written = [] if place.token is None else [place.token]
+        avoided = place.masked.get(len(place.tokens), [])
+        charts = charts_of(report, label, [*asked, *written, *avoided])
         data = report.to_dict(0, asked) if asked else {"tokens": []}
         for token in data["tokens"]:
             token["text"] = label(token["id"])

@@ -10,6 +10,7 @@ import numpy as np
 
 from logitsieve.backends.gpu.kernels import curves, layout
 from logitsieve.backends.gpu.kernels.layout import Header, QuickChain
+from logitsieve.backends.gpu.quick_chain import quick_chain
 from logitsieve.chain import Floats
 from logitsieve.core.plan import Instruction, Plan
 from logitsieve.stages.feedback import ZIPF_SAMPLE, AdaptiveP, Mirostat
@@ -24,7 +25,7 @@ _NO_SUMS = {
     Rule.TOP_K, Rule.TOP_H, Rule.MIROSTAT_1, Rule.MIN_P, Rule.TEMPERATURE, Rule.ALLOW,
     Rule.SMOOTHING,
 }  # fmt: skip
-_TAME_DIGITS, _QUICK_DIGITS = 100, 6
+_TAME_DIGITS = 100
 
 
 class Capacity(NamedTuple):
@@ -91,7 +92,7 @@ def _encode(plan: Plan) -> Program:
         is_guided=plan.needs_negative,
         coins=len(chances),
     )
-    quick = _quick_chain(ops)
+    quick = QuickChain() if whole else quick_chain(ops)
     parts = [quick, header, (*chances, 0, 0, 0, 0)[:4], *instructions, tables, sorted(named)]
     words = np.fromiter(itertools.chain(*parts), np.float64)
     capacity = Capacity(
@@ -192,28 +193,3 @@ def _is_wild(ops: list[Op]) -> bool:
             amounts = (abs(amount) for amount in (op.a, *op.values) if amount > -math.inf)
             largest = max(largest, *amounts)
     return digits + _digits(max(largest, 1.0)) > _TAME_DIGITS
-
-
-def _quick_chain(ops: list[Op]) -> QuickChain:
-    """Top-k and min-p each keep a prefix whatever came before, so only top-p's place matters."""
-    chain, temperature = QuickChain(applies=True), 1.0
-    for op in ops:
-        has_top_p = chain.p < 1
-        if op.min_keep > 1:
-            return QuickChain()
-        if op.rule == Rule.TEMPERATURE:
-            temperature *= op.a
-            if not 10**-_QUICK_DIGITS < temperature < 10**_QUICK_DIGITS:
-                return QuickChain()
-        elif op.rule == Rule.MIN_P:
-            chain = chain._replace(reach=min(chain.reach, -math.log(op.a) * temperature))
-        elif op.rule == Rule.TOP_K and not (has_top_p or chain.k):
-            chain = chain._replace(k=_count(op.k), k_keeps_ties=op.keep_ties)
-        elif op.rule == Rule.TOP_K and op.k == 1 and not op.keep_ties:
-            chain = QuickChain(applies=True, k=1)
-        elif op.rule == Rule.TOP_P and not has_top_p:
-            chain = chain._replace(p=op.a, p_keeps_ties=op.keep_ties, strict=op.strict)
-            chain = chain._replace(p_scale=1 / temperature, p_reach=chain.reach)
-        else:
-            return QuickChain()
-    return chain._replace(scale=1 / temperature)

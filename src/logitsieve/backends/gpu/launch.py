@@ -1,26 +1,33 @@
 """Sizing the scratch memory and launching the kernels. Nothing here waits for the device."""
 
+import functools
 import math
+import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
-import triton
 
 from logitsieve.backends.gpu.encoding import Capacity
-from logitsieve.backends.gpu.kernels import layout
+from logitsieve.backends.gpu.kernels import layout, summary
 from logitsieve.backends.gpu.kernels.general import run_programs
 from logitsieve.backends.gpu.kernels.histories import record_tokens
 from logitsieve.backends.gpu.kernels.layout import Requests, Results, Scratch
-from logitsieve.backends.gpu.kernels.numbers import EXACT
-from logitsieve.backends.gpu.kernels.quick import READERS, pick_quickly
-from logitsieve.backends.gpu.kernels.summary import summarise
+from logitsieve.backends.gpu.kernels.quick.kernel import pick_quickly
+from logitsieve.backends.gpu.launcher import Launcher
 from logitsieve.backends.gpu.rows import DeviceRows, row_stride
 
 PICK, DRAW, ROWS, ACCEPT = map(int, (layout.PICK, layout.DRAW, layout.ROWS, layout.ACCEPT))
 BLOCK, TILE, BRACKET = int(layout.BLOCK), int(layout.TILE), int(layout.BRACKET)
+SHORTLIST, TILE_WORDS = int(layout.SHORTLIST), int(summary.TILE_WORDS)
 
-_MOST_QUICK_BLOCKS = 4096
-_LONGEST_SHORTLIST = 1024
+_FEWEST_QUICK_BLOCKS, _MOST_QUICK_BLOCKS = 64, 4096
+
+_summarise = Launcher(summary.summarise, num_warps=4)
+# With more warps, or a limit that lets two programs share a multiprocessor, its registers spill.
+_pick_quickly = Launcher(pick_quickly, num_warps=8)
+_run_programs = Launcher(run_programs, num_warps=16)
+_record_tokens = Launcher(record_tokens)
 
 
 @dataclass
@@ -44,71 +51,82 @@ def launch(
     top: int = 0,
     tokens: torch.Tensor | None = None,
 ) -> Results:
-    size, vocabulary = rows.size, rows.vocabulary
+    size, vocabulary, device = rows.size, rows.vocabulary, rows.device
     requests, capacity = arguments.requests, arguments.capacity
-    blocks = triton.cdiv(vocabulary, BLOCK)
-    tiles, width = triton.cdiv(blocks, TILE), max(triton.next_power_of_2(blocks), int(READERS))
-    shortlist = min(2 * width, _LONGEST_SHORTLIST)
+    blocks = -(-vocabulary // BLOCK)
+    tiles, width = -(-blocks // TILE), max(1 << (blocks - 1).bit_length(), _FEWEST_QUICK_BLOCKS)
     is_precise = rows.logits.dtype == torch.float64
-    is_quick = mode == PICK and capacity.is_quick and not is_precise and width <= _MOST_QUICK_BLOCKS
+    can_be_quick = mode in (PICK, DRAW) and not is_precise and width <= _MOST_QUICK_BLOCKS
+    is_quick = int(can_be_quick and capacity.is_quick)
     editable = min(min(capacity.span, arguments.longest) + capacity.named, vocabulary)
     listed = vocabulary if capacity.whole or is_precise else editable
     sortable = min(max(capacity.sortable, top, BRACKET), vocabulary)
-    integers = max(blocks * BLOCK // 32 + listed + max(listed, sortable), shortlist * 3 // 2)
+    room = SHORTLIST // 2 if is_quick and (capacity.span or capacity.named) else 0
+    integers = max(blocks * BLOCK // 32 + listed + max(listed, sortable, room), SHORTLIST)
 
-    def empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty((size, *shape), dtype=dtype, device=rows.device)
+    def empty(dtype: torch.dtype, length: int) -> torch.Tensor:
+        return torch.empty(size, length, dtype=dtype, device=device)
 
+    floats = torch.float64 if is_precise else torch.float32
     scratch = Scratch(
         peaks=empty(torch.float32, blocks),
-        tiles=empty(torch.float64 if is_precise else torch.float32, tiles, 3),
+        tiles=empty(floats, tiles * TILE_WORDS),
         integers=empty(torch.int32, integers),
         floats=empty(torch.float64, listed + sortable),
     )
     # An argument that goes unread still needs a tensor, and any other type would compile again.
-    tokens = empty(torch.int64) if tokens is None else tokens
-    logprobs, top_tokens = scratch.tiles, tokens
+    tokens = torch.empty(size, dtype=torch.int64, device=device) if tokens is None else tokens
+    logprobs = scratch.tiles
     if mode == ROWS:
-        logprobs = empty(logprobs.dtype, vocabulary).fill_(-math.inf)
+        logprobs = empty(floats, vocabulary).fill_(-math.inf)
     elif mode == DRAW:
-        logprobs = empty(logprobs.dtype, 2 + top).fill_(math.nan)
-        top_tokens = empty(torch.int64, top).fill_(-1) if top else tokens
+        logprobs = empty(floats, 2 + top)
     state = _state_by_row(arguments) if capacity.states else requests.state
-    results = Results(tokens, empty(torch.int32), state, logprobs, top_tokens)
+    faults = torch.empty(size, dtype=torch.int32, device=device)
+    results = Results(tokens, faults, state, logprobs, empty(torch.int64, top) if top else tokens)
 
     logits = _bits_of_bfloat16(rows.logits)
-    mask = (scratch.integers, -1) if rows.mask is None else (rows.mask, row_stride(rows.mask))
-    given = (logits, row_stride(logits), vocabulary, *mask)
-    form = (rows.is_aligned, rows.mask is not None)
-    asked = (requests, arguments.slot_count, int(arguments.signed_seeds))
-    summarise[(size * tiles,)](*given, *asked[:2], scratch, mode, *form, num_warps=4, **EXACT)
-    if is_quick:
-        # With this many registers two programs share a multiprocessor, and 256 rows are one wave.
-        pick_quickly[(size,)](
-            *given, *asked, scratch, integers, tokens, *form, width, shortlist,
-            num_warps=8, maxnreg=128, **EXACT,
-        )  # fmt: skip
     negative = logits if rows.negative is None else _bits_of_bfloat16(rows.negative)
+    mask = scratch.integers if rows.mask is None else rows.mask
+    stride, mask_stride = row_stride(logits), -1 if rows.mask is None else row_stride(mask)
     negative_stride = -1 if rows.negative is None else row_stride(negative)
-    run_programs[(size,)](
-        *given, negative, negative_stride, *asked, requests.history.shape[1], capacity.states,
-        scratch, integers, listed, sortable, results, mode, top, int(is_quick),
-        num_warps=16, **EXACT,
+    given = (logits, stride, vocabulary, mask, mask_stride)
+    slot_count, history = arguments.slot_count, requests.history.shape[1]
+    asked = (requests, slot_count, int(arguments.signed_seeds), history)
+    sizes = (scratch, integers, listed, sortable)
+
+    form: Hashable = None
+    if (
+        _are_aligned(*requests, tokens, state)
+        and max(stride, mask_stride, negative_stride, history) < 2**31
+    ):
+        form = (device, logits.dtype, vocabulary, logits.data_ptr() % 16 == 0)
+    _summarise(
+        form, size * tiles, *given, requests, slot_count, history, scratch, integers, mode,
+        is_quick, rows.is_aligned,
+    )  # fmt: skip
+    if is_quick:
+        _pick_quickly(
+            form, size, *given, *asked, *sizes, results, mode, top, rows.is_aligned, width
+        )
+    _run_programs(
+        form, size, *given, negative, negative_stride, *asked, capacity.states, *sizes, results,
+        mode, top, is_quick,
     )  # fmt: skip
     return results
 
 
 def record(arguments: LaunchArguments, results: Results) -> None:
     """Move each row's request on by its token."""
-    record_tokens[(len(results.tokens),)](
-        results.tokens,
-        results.state,
-        arguments.requests,
-        arguments.slot_count,
-        arguments.requests.history.shape[1],
-        arguments.capacity.states,
-        **EXACT,
-    )
+    requests, tokens, state = arguments.requests, results.tokens, results.state
+    history = requests.history.shape[1]
+    form = tokens.device if _are_aligned(*requests, tokens, state) and history < 2**31 else None
+    numbers = (arguments.slot_count, history, arguments.capacity.states)
+    _record_tokens(form, tokens.shape[0], tokens, state, requests, *numbers)
+
+
+def _are_aligned(*tensors: torch.Tensor) -> bool:
+    return not functools.reduce(operator.or_, map(torch.Tensor.data_ptr, tensors)) % 16
 
 
 def _state_by_row(arguments: LaunchArguments) -> torch.Tensor:

@@ -1,16 +1,14 @@
 """The device memory behind a `PreparedBatch`. No tensor here moves, since graphs point at it."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu import transfer, trial
 from logitsieve.backends.gpu.device_call import DeviceCall
 from logitsieve.backends.gpu.encoding import RULES, UNBOUNDED, Capacity, Program, encode
 from logitsieve.backends.gpu.kernels import layout
@@ -106,12 +104,12 @@ class RequestTable:
         return tuple(self._launch.requests.state[row, : len(self._plan_of(row).feedback)].tolist())
 
     def sample(self, logits: Any, slots: Any, mask: Any, negative: Any) -> Any:
-        with self._call(logits, slots, mask, negative) as call:
-            return call.sample()
+        with transfer.launching_on(self._device):
+            return self._call(logits, slots, mask, negative).sample()
 
     def draw(self, logits: Any, slots: Any, mask: Any, negative: Any) -> Draw:
-        with self._call(logits, slots, mask, negative) as call:
-            return call.draw(top=0)
+        with transfer.launching_on(self._device):
+            return self._call(logits, slots, mask, negative).draw(top=0)
 
     def _plan_of(self, row: int) -> Plan:
         if (plan := self._plans[row]) is None:
@@ -139,29 +137,22 @@ class RequestTable:
             with transfer.launching_on(self._device):
                 line[: len(values)] = transfer.send(values, self._device)
 
-    @contextlib.contextmanager
-    def _call(self, logits: Any, slots: Any, mask: Any, negative: Any) -> Iterator[DeviceCall]:
+    def _call(self, logits: Any, slots: Any, mask: Any, negative: Any) -> DeviceCall:
         if (device := device_for(logits)) != self._device:
             raise ValueError(f"the logits are on {device}, but the batch is on {self._device}")
         if self._guided and negative is None:
             raise ValueError(NO_NEGATIVE)
-        with transfer.launching_on(device):
-            rows, launch_with, size = (
-                DeviceRows(logits, mask, negative),
-                self._launch,
-                len(self._plans),
+        rows, given, size = DeviceRows(logits, mask, negative), self._launch, len(self._plans)
+        if rows.vocabulary != self._vocabulary or not 0 < rows.size <= size:
+            raise ValueError(
+                f"logits has {rows.size} rows of {rows.vocabulary} tokens, but this batch "
+                f"takes 1 to {size} rows of {self._vocabulary}"
             )
-            if rows.vocabulary != self._vocabulary or not 0 < rows.size <= size:
-                raise ValueError(
-                    f"logits has {rows.size} rows of {rows.vocabulary} tokens, but this batch "
-                    f"takes 1 to {size} rows of {self._vocabulary}"
-                )
-            if slots is not None:
-                requests = launch_with.requests._replace(slots=self._slots(slots, rows))
-                launch_with = dataclasses.replace(launch_with, requests=requests, slot_count=size)
-            yield DeviceCall(
-                rows, [], launch_with, flag=True, record=functools.partial(record, launch_with)
-            )
+        trial.require(rows)
+        if slots is not None:
+            requests = given.requests._replace(slots=self._slots(slots, rows))
+            given = dataclasses.replace(given, requests=requests, slot_count=size)
+        return DeviceCall(rows, [], given, flag=True, record=functools.partial(record, given))
 
     def _slots(self, slots: Any, rows: DeviceRows) -> torch.Tensor:
         table = slots if is_tensor(slots) else torch.tensor(to_numpy(slots, "rows"), device="cpu")

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,14 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@contextlib.contextmanager
-def launching_on(device: torch.device) -> Iterator[None]:
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device's current stream, wherever the tensors are."""
-    with (
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-        # The interpreter computes in NumPy, which would warn of the infinities that we rely on.
-        np.errstate(all="ignore") if is_interpreted() else contextlib.nullcontext(),
-    ):
-        yield
+    if (
+        is_interpreted()
+    ):  # It computes in NumPy, which would warn of the infinities that we rely on.
+        return np.errstate(all="ignore")
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:

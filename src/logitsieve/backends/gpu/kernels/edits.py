@@ -28,7 +28,15 @@ from logitsieve.backends.gpu.kernels.layout import (
     Instruction,
 )
 from logitsieve.backends.gpu.kernels.measure import Measures, log_probability
-from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, affine, double, gaps, weights
+from logitsieve.backends.gpu.kernels.numbers import (
+    INF,
+    LARGEST,
+    affine,
+    double,
+    gaps,
+    truth,
+    weights,
+)
 from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_newest, mark_repeats
 from logitsieve.backends.gpu.kernels.request import read_logits
 from logitsieve.backends.gpu.kernels.row import Row, read_list, replace_peaks, write_list
@@ -71,8 +79,7 @@ def edit(
         acts = history.length - first_seen(history, op) > op.shortest
         mark_repeats(row, op, history)
     elif rule == BIAS:
-        counted = history.length - tl.where(op.a > 0, 0, history.prompt_length)
-        acts = (op.k < 0) | (counted < op.k)
+        acts = bias_acts(op, history)
     elif rule == ALLOW:
         tl.debug_barrier()
         replace_peaks(row, INF, -INF)
@@ -94,12 +101,7 @@ def edit(
             over *= tl.maximum(number, tl.minimum(tl.abs(now.top) / LARGEST_TOP, 1.0))
         elif is_penalty:
             counts = tl.load(row.marks + slots, live & ~is_named, 0)
-            if rule == REPETITION:
-                times = tl.where((counts > 0) & (x <= 0), op.a, times)
-                over = tl.where((counts > 0) & (x > 0), op.a, over)
-            else:
-                plus -= op.a
-                repeats = tl.where(rule == FREQUENCY, counts, tl.minimum(counts, 1)).to(tl.float64)
+            times, over, plus, repeats = counted_penalty(op, x, counts)
         elif is_by_age:
             ends = tl.load(row.marks + slots, live & ~is_named, 0)
             r = _penalty_at(op, history, history.length - ends)
@@ -112,7 +114,7 @@ def edit(
             plus = tl.where(is_repeat, tl.where(rule == DRY, -op.a, -INF), 0.0)
             repeats = _power(op.b, tl.where(is_repeat, excess, 0))
         elif rule == BIAS:
-            plus = _total_bias(op, history, entries, live & is_named, ids)
+            plus = total_bias(op, history, entries, live & is_named, ids)
         elif rule == ALLOW:
             x = tl.where(is_named, x, -INF)
         elif rule == GUIDANCE:
@@ -132,6 +134,28 @@ def edit(
         write_list(row, slots, tl.where(is_changed, edited, x))
         done += CHUNK
     return fault
+
+
+@triton.jit
+def counted_penalty(
+    op: Instruction, x: tensor, counts: tensor
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """The arguments of `affine` for a repetition, frequency or presence penalty."""
+    plus = tl.zeros(x.shape, tl.float64)
+    times, over, repeats = plus + 1, plus + 1, plus + 1
+    if op.rule == REPETITION:
+        times = tl.where((counts > 0) & (x <= 0), op.a, times)
+        over = tl.where((counts > 0) & (x > 0), op.a, over)
+    else:
+        plus -= op.a
+        repeats = tl.where(op.rule == FREQUENCY, counts, tl.minimum(counts, 1)).to(tl.float64)
+    return times, over, plus, repeats
+
+
+@triton.jit
+def bias_acts(op: Instruction, history: TokenHistory) -> tensor:
+    counted = history.length - tl.where(op.a > 0, 0, history.prompt_length)
+    return truth((op.k < 0) | (counted < op.k))
 
 
 @triton.jit
@@ -156,7 +180,7 @@ def _power(base: tensor, exponents: tensor) -> tensor:
 
 
 @triton.jit
-def _total_bias(
+def total_bias(
     op: Instruction, history: TokenHistory, entries: tensor, live: tensor, ids: tensor
 ) -> tensor:
     total = tl.zeros(ids.shape, tl.float64)

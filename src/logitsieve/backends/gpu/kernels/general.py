@@ -28,20 +28,13 @@ from logitsieve.backends.gpu.kernels.layout import (
 from logitsieve.backends.gpu.kernels.listing import fill, list_editable
 from logitsieve.backends.gpu.kernels.measure import Measures, log_probability, measure
 from logitsieve.backends.gpu.kernels.noise import Stream, coin
-from logitsieve.backends.gpu.kernels.numbers import INF, double, gaps, truth
+from logitsieve.backends.gpu.kernels.numbers import INF, double, store_logprobs, truth
 from logitsieve.backends.gpu.kernels.ranking import sort_best
-from logitsieve.backends.gpu.kernels.request import (
-    MaskedLogits,
-    find_slot,
-    program_of,
-    read_logits,
-    stream_of,
-)
+from logitsieve.backends.gpu.kernels.request import MaskedLogits, find_slot, program_of, stream_of
 from logitsieve.backends.gpu.kernels.row import Row, next_tile, start_sweep, value_of
-from logitsieve.backends.gpu.kernels.summary import raw_top_of, total_of
-from logitsieve.backends.gpu.kernels.tables import TokenHistory
+from logitsieve.backends.gpu.kernels.summary import raw_logprob_of, raw_top_of
+from logitsieve.backends.gpu.kernels.tables import history_of
 
-_LOWEST_FLOAT32 = tl.constexpr(-(2.0**128) + 2.0**104)
 _TOSS, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
 
 _NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds
@@ -83,16 +76,15 @@ def run_programs(
     stream, valid = stream_of(requests, slot, signed_seeds)
     program = program_of(requests, slot)
     header = read_header(program, logits)
-    prompt_length = tl.load(requests.prompt_lengths + slot).to(tl.int32)
-    length = prompt_length + tl.load(requests.generated_lengths + slot).to(tl.int32)
-    history = TokenHistory(requests.history + slot * history_capacity, prompt_length, length)
-    valid &= found & (earlier < vocabulary) & ((earlier >= 0) | (mode != ACCEPT))
-    valid &= ~header.reads_history | (length <= history_capacity)
+    history, fits = history_of(requests, slot, history_capacity, header)
+    valid &= found & fits & (earlier < vocabulary) & ((earlier >= 0) | (mode != ACCEPT))
     valid &= ~header.is_guided | (negative_stride >= 0)
     given = MaskedLogits(
         logits + index * stride, vocabulary, mask + index * mask_stride, truth(mask_stride >= 0)
     )
 
+    logprobs_at = results.logprobs + index * tl.where(mode == ROWS, vocabulary, 2 + top_count)
+    top_tokens_at = results.top_tokens + index * top_count
     raw_top = raw_top_of(scratch, index, vocabulary)
     fault, token = tl.where(valid, tl.where(raw_top > -INF, 0, ALL_MASKED), BAD_ARGUMENT), 0
     if valid & (raw_top == INF):
@@ -123,20 +115,28 @@ def run_programs(
             results.state + index * state_capacity,
             tl.where(mode == ACCEPT, earlier, 0).to(tl.int32),
         )
-        width = tl.where(mode == ROWS, vocabulary, 2 + top_count)
-        logprobs_at = results.logprobs + index * width
-        top_tokens_at = results.top_tokens + index * top_count
         inputs = EditInputs(history, negative + index * negative_stride)
         fault, token = _serve(
             row, given, header, run, inputs, stream, mode, logprobs_at, top_tokens_at, top_count
         )
         if (fault == 0) & (mode == DRAW):
-            logit = read_logits(given.logits, token, True).to(tl.float64)
-            total = total_of(scratch, index, vocabulary, raw_top, 1.0)
-            _store_logprobs(logprobs_at + 1, gaps(logit, raw_top, 1.0) - tl.log(total), True)
+            raw = raw_logprob_of(scratch, index, given.logits, vocabulary, raw_top, token)
+            store_logprobs(logprobs_at + 1, raw, True)
     tl.debug_barrier()
+    if (fault != 0) & (mode == DRAW):
+        _write_blanks(logprobs_at, top_tokens_at, top_count)
     tl.store(results.tokens + index, tl.where(fault == 0, token, FLAGGED))
     tl.store(results.faults + index, fault)
+
+
+@triton.jit
+def _write_blanks(logprobs_at: tensor, top_tokens_at: tensor, top_count: tensor) -> None:
+    done = 0
+    while done < 2 + top_count:
+        slots = done + tl.arange(0, CHUNK)
+        tl.store(logprobs_at + slots, float("nan"), slots < 2 + top_count)
+        tl.store(top_tokens_at + slots, FLAGGED, slots < top_count)
+        done += CHUNK
 
 
 @triton.jit
@@ -220,7 +220,7 @@ def _serve(
                         _write_top(row, now, logprobs_at + 2, top_tokens_at, top_count)
         turn += 1
     if (fault == 0) & (mode == DRAW):
-        _store_logprobs(logprobs_at, tl.where(header.coins > 0, mixed, logprob), True)
+        store_logprobs(logprobs_at, tl.where(header.coins > 0, mixed, logprob), True)
     return fault, token
 
 
@@ -229,15 +229,6 @@ def _add_logs(a: tensor, b: tensor) -> tensor:
     larger, smaller = tl.maximum(a, b), tl.minimum(a, b)
     both = tl.minimum(larger + tl.log(1 + tl.exp(smaller - larger)), 0.0)
     return tl.where(smaller > -INF, both, larger)
-
-
-@triton.jit
-def _store_logprobs(at: tensor, logprobs: tensor, live: tensor) -> None:
-    """A token that is kept stays finite, however unlikely."""
-    if at.dtype.element_ty == tl.float32:
-        held = tl.maximum(logprobs, double(_LOWEST_FLOAT32))
-        logprobs = tl.where(logprobs > -INF, held, -INF)
-    tl.store(at, logprobs, live)
 
 
 @triton.jit(noinline=True)
@@ -250,7 +241,7 @@ def _add_row(row: Row, now: Measures, log_chance: tensor, logprobs_at: tensor) -
         if log_chance < 0:
             logprobs = _add_logs(tl.load(logprobs_at + ids, x > -INF, 0).to(tl.float64), logprobs)
         tl.debug_barrier()
-        _store_logprobs(logprobs_at + ids, logprobs, x > -INF)
+        store_logprobs(logprobs_at + ids, logprobs, x > -INF)
 
 
 @triton.jit
@@ -261,7 +252,7 @@ def _write_top(
     while done < count:
         slots = done + tl.arange(0, CHUNK)
         x = tl.load(row.sorted_values + slots, slots < listed, -INF)
-        _store_logprobs(logprobs_at + slots, log_probability(now, x), slots < count)
+        store_logprobs(logprobs_at + slots, log_probability(now, x), slots < count)
         tl.store(
             tokens_at + slots, tl.load(row.sorted_ids + slots, slots < listed, -1), slots < count
         )

@@ -133,8 +133,6 @@ def race(row: Row, stream: Stream, top: tensor, scale: tensor) -> tensor:
         peaks = tl.load(row.peaks + blocks, blocks < row.blocks, -INF)
         if tl.max(peaks) > -INF:
             bounds = ((peaks - top) * scale).to(tl.float32) + gumbel_bound(stream, blocks)
-            best, token = race_blocks(
-                row.source, stream, blocks, bounds, top, scale, INF, -INF, 0, best, token
-            )
+            best, token = race_blocks(row.source, stream, blocks, bounds, top, scale, best, token)
         done += _BLOCKS_AT_ONCE
     return token

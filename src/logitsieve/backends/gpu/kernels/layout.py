@@ -27,6 +27,8 @@ CHUNK = tl.constexpr(1024)
 """How many entries of a list it reads at once."""
 BRACKET = tl.constexpr(64)
 """A boundary among this few tokens is settled by comparing each with each."""
+SHORTLIST = tl.constexpr(1024)
+"""How many tokens the quick kernel can rank in registers. A row with edits has room for half."""
 LAST_ID = tl.constexpr(2**24 - 1)
 
 PICK, DRAW, ROWS, ACCEPT = map(tl.constexpr, range(4))
@@ -56,20 +58,28 @@ BY_RANK, BY_DISTANCE, BY_SAME_DISTANCE = map(tl.constexpr, range(3))
 
 
 class QuickChain(NamedTuple):
-    """A chain of temperatures, min-p, a top-k and then a top-p, as the quick kernel takes it."""
+    """A chain as the quick kernel takes it. `p` is for its one cut by mass: top-p or typical."""
 
     applies: Any = False
+    edits: Any = 0
+    """How many instructions there are up to the last edit. All are edits or temperatures."""
     k: Any = 0
     k_keeps_ties: Any = False
+    k_is_first: Any = False
+    """Whether the top-k comes before the top-p, and so changes the total."""
     p: Any = 1.0
     p_keeps_ties: Any = False
     strict: Any = False
+    typical: Any = False
     p_scale: Any = 0.0
-    """One over the temperature at the top-p, or 0 if there is no top-p."""
+    """One over the temperature at the cut by mass, or 0 if there is none."""
     p_reach: Any = float("inf")
     """How far under the top logit the min-p stages before the top-p let a logit be."""
     scale: Any = 1.0
     reach: Any = float("inf")
+    weighs_all: Any = False
+    """Whether there is a cut by mass, with no other cut before it."""
+    keeps_all: Any = False
 
 
 class Header(NamedTuple):
@@ -139,14 +149,19 @@ def read_quick_chain(at: tensor) -> QuickChain:
     return QuickChain(
         flag(at),
         integer(at + 1),
-        flag(at + 2),
-        tl.load(at + 3),
+        integer(at + 2),
+        flag(at + 3),
         flag(at + 4),
-        flag(at + 5),
-        tl.load(at + 6).to(tl.float32),
-        tl.load(at + 7).to(tl.float32),
-        tl.load(at + 8).to(tl.float32),
+        tl.load(at + 5),
+        flag(at + 6),
+        flag(at + 7),
+        flag(at + 8),
         tl.load(at + 9).to(tl.float32),
+        tl.load(at + 10).to(tl.float32),
+        tl.load(at + 11).to(tl.float32),
+        tl.load(at + 12).to(tl.float32),
+        flag(at + 13),
+        flag(at + 14),
     )
 
 
@@ -219,7 +234,7 @@ class Scratch(NamedTuple):
     peaks: Any
     """The largest logit of each block, after the mask."""
     tiles: Any
-    """For each tile: its largest raw logit, a logit, and the sum of weights relative to that."""
+    """For each tile, a few numbers: see summary.py."""
     integers: Any
     floats: Any
 

@@ -15,7 +15,7 @@ from logitsieve.backends.gpu.kernels.row import (
     replace_peaks,
     start_sweep,
 )
-from logitsieve.backends.gpu.kernels.tables import TokenHistory
+from logitsieve.backends.gpu.kernels.tables import TokenHistory, first_editable
 
 
 @triton.jit(noinline=True)
@@ -25,9 +25,7 @@ def list_editable(
     """Write the ids that the program may edit, each once and in order, and count them."""
     tl.debug_barrier()
     words = tl.cdiv(vocabulary, 32)
-    start = tl.where(header.sees_prompt, 0, history.prompt_length)
-    start = tl.maximum(start, history.length - header.span)
-    size = 0
+    start, size = first_editable(header, history), 0
     if header.whole:
         while size < vocabulary:
             ids = size + tl.arange(0, CHUNK)

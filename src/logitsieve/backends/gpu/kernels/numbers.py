@@ -12,6 +12,7 @@ EXACT = {"enable_fp_fusion": False}
 """For every launch. A fused multiply-add would round two spellings of one value apart."""
 
 INF = tl.constexpr(math.inf)
+_LOWEST_FLOAT32 = tl.constexpr(-(2.0**128) + 2.0**104)
 LN2, LOG2E = tl.constexpr(math.log(2)), tl.constexpr(1 / math.log(2))
 LARGEST, EDGE, SQUEEZE, MOST_EXCESS, SHRINK = map(
     tl.constexpr,
@@ -29,6 +30,15 @@ def double(value: tl.constexpr) -> tensor:
 def truth(condition: tensor) -> tensor:
     """For a scalar comparison that joins a mask, which the interpreter would spread as a number."""
     return tl.where(condition, True, False)
+
+
+@triton.jit
+def store_logprobs(at: tensor, logprobs: tensor, live: tensor) -> None:
+    """A token that is kept stays finite, however unlikely."""
+    if at.dtype.element_ty == tl.float32:
+        held = tl.maximum(logprobs, double(_LOWEST_FLOAT32))
+        logprobs = tl.where(logprobs > -INF, held, -INF)
+    tl.store(at, logprobs, live)
 
 
 @triton.jit

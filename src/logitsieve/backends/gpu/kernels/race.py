@@ -44,13 +44,12 @@ def race_blocks(
     bounds: tensor,
     top: tensor,
     scale: tensor,
-    reach: tensor,
-    floor: tensor,
-    floor_id: tensor,
     best: tensor,
     token: tensor,
+    runs: tl.constexpr = None,
+    entrants: tensor = None,
 ) -> tuple[tensor, tensor]:
-    """Race the tokens within `reach` of the top that rank before (`floor`, `floor_id`).
+    """Race all the tokens, or those for which `runs(entrants, x, ids)` holds.
 
     `bounds` has the most that each block could score. Gaps are taken in the type of `top`.
     """
@@ -59,7 +58,8 @@ def race_blocks(
     while tl.max(bound) > best:
         x, ids = read_blocks(source, block, bound > best)
         scores = ((x - top) * scale).to(tl.float32) + gumbel(stream, block[:, None], ids)
-        runs = (top - x <= reach) & ((x > floor) | ((x == floor) & (ids < floor_id)))
-        best, token = better(tl.where(runs, scores, -INF), ids, best, token)
+        if runs is not None:
+            scores = tl.where(runs(entrants, x, ids), scores, -INF)
+        best, token = better(scores, ids, best, token)
         bound, block, bounds = take_best(bounds, blocks)
     return best, token

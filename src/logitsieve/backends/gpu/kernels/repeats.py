@@ -18,35 +18,47 @@ _POSITIONS, _STRETCH = tl.constexpr(256), tl.constexpr(16)
 
 
 @triton.jit
-def clear_marks(row: Row, value: tl.constexpr) -> None:
+def _clear(marks: tensor, size: tensor, value: tl.constexpr, stride: tl.constexpr) -> None:
     done = 0
-    while done < row.list_size:
-        slots = done + tl.arange(0, CHUNK)
-        tl.store(row.marks + slots, value, slots < row.list_size)
-        done += CHUNK
+    while done < size:
+        slots = done + tl.arange(0, stride)
+        tl.store(marks + slots, value, slots < size)
+        done += stride
+    tl.debug_barrier()
+
+
+@triton.jit
+def count_seen(
+    list_ids: tensor,
+    size: tensor,
+    marks: tensor,
+    op: Instruction,
+    history: TokenHistory,
+    stride: tl.constexpr,
+) -> None:
+    """How often each token was seen."""
+    _clear(marks, size, 0, stride)
+    done = first_seen(history, op)
+    while done < history.length:
+        positions = done + tl.arange(0, stride)
+        ids = tl.load(history.tokens + positions, positions < history.length, -2)
+        slots, found = find(list_ids, size, ids)
+        tl.atomic_add(marks + slots, 1, found, sem="relaxed")
+        done += stride
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
 def mark_counts(row: Row, op: Instruction, history: TokenHistory) -> None:
-    """How often each token was seen."""
     tl.debug_barrier()
-    clear_marks(row, 0)
-    done = first_seen(history, op)
-    while done < history.length:
-        positions = done + tl.arange(0, CHUNK)
-        ids = tl.load(history.tokens + positions, positions < history.length, -2)
-        slots, found = find(row.list_ids, row.list_size, ids)
-        tl.atomic_add(row.marks + slots, 1, found, sem="relaxed")
-        done += CHUNK
-    tl.debug_barrier()
+    count_seen(row.list_ids, row.list_size, row.marks, op, history, CHUNK)
 
 
 @triton.jit(noinline=True)
 def mark_newest(row: Row, op: Instruction, history: TokenHistory) -> None:
     """One more than each token's newest position; 0 if unseen."""
     tl.debug_barrier()
-    clear_marks(row, 0)
+    _clear(row.marks, row.list_size, 0, CHUNK)
     done = first_seen(history, op)
     while done < history.length:
         positions = done + tl.arange(0, CHUNK)
@@ -61,7 +73,7 @@ def mark_newest(row: Row, op: Instruction, history: TokenHistory) -> None:
 def mark_repeats(row: Row, op: Instruction, history: TokenHistory) -> None:
     """The longest ending of the history that each token has followed before; -1 if unseen."""
     tl.debug_barrier()
-    clear_marks(row, -1)
+    _clear(row.marks, row.list_size, -1, CHUNK)
     start, end, reach = first_seen(history, op), history.length, _reach(op, history)
     while end > start:
         positions = end - 1 - tl.arange(0, _POSITIONS)

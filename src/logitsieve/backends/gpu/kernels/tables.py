@@ -9,13 +9,32 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from logitsieve.backends.gpu.kernels.layout import Instruction
+from logitsieve.backends.gpu.kernels.layout import Header, Instruction, Requests
 
 
 class TokenHistory(NamedTuple):
     tokens: tensor
     prompt_length: tensor
     length: tensor
+
+
+@triton.jit
+def history_of(
+    requests: Requests, slot: tensor, capacity: tensor, header: Header
+) -> tuple[TokenHistory, tensor]:
+    """A history that is safe to read, and whether it is the request's."""
+    prompt_length = tl.load(requests.prompt_lengths + slot).to(tl.int32)
+    length = prompt_length + tl.load(requests.generated_lengths + slot).to(tl.int32)
+    fits = (prompt_length >= 0) & (~header.reads_history | (length <= capacity))
+    tokens = requests.history + slot * capacity
+    return TokenHistory(tokens, tl.where(fits, prompt_length, 0), tl.where(fits, length, 0)), fits
+
+
+@triton.jit
+def first_editable(header: Header, history: TokenHistory) -> tensor:
+    """Where the part of the history begins whose tokens some op may edit."""
+    start = tl.where(header.sees_prompt, 0, history.prompt_length)
+    return tl.maximum(start, history.length - header.span)
 
 
 @triton.jit
