@@ -23,8 +23,8 @@ OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
 NEWEST_PYTHON := 3.15
 NEWEST_PACKAGES := numba==0.68.1
 
-.PHONY: setup run test test-arm test-versions test-servers test-engines test-gpu lint bench \
-	bench-gpu docs docs-figures
+.PHONY: setup run test test-arm test-versions test-servers test-engines test-gpu \
+	test-compiling lint bench bench-gpu docs docs-figures
 
 setup: .venv/.ready
 
@@ -47,11 +47,14 @@ setup: .venv/.ready
 	touch $@ .venv/.run-ready .venv/.docs-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone
-# else Playwright's own.
+# else Playwright's own. One test needs Firefox, and is skipped if there is none and no root.
 .venv/.browser-ready: .venv/.ready
 	command -v chromium \
 	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && $(APT_INSTALL) chromium >/dev/null; } \
 	|| $(BIN)/playwright install chromium
+	command -v firefox-esr || command -v firefox \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && $(APT_INSTALL) firefox-esr >/dev/null; } \
+	|| echo "no Firefox could be installed, so its test will be skipped" >&2
 	touch $@
 
 # The peers. llama-cpp-python compiles llama.cpp, which takes some minutes.
@@ -111,6 +114,11 @@ test-engines: test-servers .venv/.peers-ready .venv/vllm/.ready
 test-gpu:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
 	$(GPU_PYTHON) -m pytest -k gpu $(GPU_TESTS) $(ARGS)
+
+# Every type of logits for both generations of card, with our Triton and with vLLM's. It needs no GPU.
+test-compiling: .venv/.ready .venv/vllm/.ready
+	LOGITSIEVE_EVERY_FORM=1 $(BIN)/python -m pytest -n 2 tests/gpu/test_compiling.py $(ARGS)
+	LOGITSIEVE_EVERY_FORM=1 .venv/vllm/bin/python -m pytest tests/gpu/test_compiling.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
