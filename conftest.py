@@ -4,6 +4,7 @@ Triton.
 
 import importlib.util
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -16,6 +17,9 @@ if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["src/logitsieve/backends/gpu/*", "tests/sanitizer.py"]
 elif not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A job in the background ignores Ctrl-C, and so would the processes that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

@@ -19,8 +19,9 @@ from logitsieve.stages.base import STAGES
 
 # Users read these and do not make them, so they list attributes in place of arguments.
 RESULTS = [
-    ls.Audit, ls.Context, ls.Conversion, ls.Draw, ls.Explanation, ls.Scored, ls.Settings,
-    ls.Verified, ls.classic.Candidate, Counterexample, Finding, Link, StageReport, TokenReport,
+    ls.Audit, ls.Context, ls.Conversion, ls.Draw, ls.Explanation, ls.Model, ls.Reply, ls.Scored,
+    ls.Settings, ls.Verified, ls.classic.Candidate, Counterexample, Finding, Link, StageReport,
+    TokenReport,
 ]  # fmt: skip
 PACKAGE = Path(ls.__file__).parent
 

@@ -83,7 +83,7 @@ def test_a_fast_backend_never_passes_over_it(text):
             ls.sample(LOGITS, f"TopK(3) | {text}", backend=name)
     with pytest.raises(ValueError, match=words):
         ls.PreparedBatch(1, 4).set_row(0, text)
-    on_a_gpu = type("Tensor", (), {"is_cuda": True, "device": None, "shape": (4,)})
+    on_a_gpu = torch.zeros(4).as_subclass(type("OnCard", (torch.Tensor,), {"is_cuda": True}))
     assert dispatch.backend_for(Request(on_a_gpu, text)) is host
     assert dispatch.backend_for(Request(on_a_gpu, "TopK(3)")) is not host
 
