@@ -33,12 +33,12 @@ def launch_arguments(
     programs, starts, capacity = _programs(plan, device)
     seed: Any = fresh_seed() if request.seed is None else request.seed
     counters: dict[str, Any] = {"seed": seed, "step": request.step, "lane": request.lane}
-    if counters["lane"] is None and not isinstance(seed, list | tuple) and np.ndim(seed) == 0:
-        counters["lane"] = np.arange(size)
 
     # All that comes from the host goes in one copy. An even width keeps each line aligned.
     table, tensors = np.zeros((5, size + size % 2), np.uint64), {}
     table[3, :size] = starts
+    if request.lane is None and _is_one(seed):
+        table[2, :size] = np.arange(size)
     for line, (name, value) in enumerate(counters.items()):
         if is_tensor(value) and transfer.holds_integers(value):
             if value.shape not in ((), rows.shape, (size,)):
@@ -46,7 +46,8 @@ def launch_arguments(
             tensors[name] = transfer.column(transfer.moved(value, device), size)
         elif value is not None:
             table[line, :size] = arguments.read_counters(name, value, _BITS[name], rows.shape)
-    seeds, steps, lanes, start_column, zeros = transfer.constant(table.view(np.int64), device)
+    sent = transfer.constant(table.view(np.int64), device)
+    seeds, steps, lanes, start_column, zeros = sent.unbind()
 
     history, prompt_lengths, generated_lengths = _history(rows, request, capacity, zeros)
     requests = Requests(
@@ -82,6 +83,10 @@ def check_on_host(rows: DeviceRows, request: Request) -> None:
     for name, bits in _BITS.items():
         if getattr(request, name) is not None:
             arguments.read_counters(name, getattr(request, name), bits, rows.shape)
+
+
+def _is_one(seed: Any) -> bool:
+    return isinstance(seed, int) or (not isinstance(seed, list | tuple) and np.ndim(seed) == 0)
 
 
 def _programs(plan: Plan | list[Plan], device: torch.device) -> tuple[torch.Tensor, Any, Capacity]:

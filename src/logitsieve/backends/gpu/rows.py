@@ -29,7 +29,8 @@ class DeviceRows:
         self.shape: Shape = tuple(table.shape[:-1])
         self.size, self.vocabulary = math.prod(self.shape), int(table.shape[-1])
         self.result_type = torch.float64 if table.dtype == torch.float64 else torch.float32
-        table = table.reshape(self.size, self.vocabulary)
+        if table.ndim != 2:  # Even a reshape that changes nothing takes some microseconds.
+            table = table.reshape(self.size, self.vocabulary)
 
         self.negative = None
         if negative is not None:
@@ -77,7 +78,9 @@ class DeviceRows:
 
     def shaped(self, values: torch.Tensor) -> Any:
         """Give values with one entry for each row the caller's leading axes, kind and device."""
-        return self.at_home(values.reshape(self.shape + tuple(values.shape[1:])))
+        if len(self.shape) != 1:
+            values = values.reshape(self.shape + tuple(values.shape[1:]))
+        return self.at_home(values)
 
     def at_home(self, values: torch.Tensor) -> Any:
         if self._home is not None:
@@ -87,7 +90,7 @@ class DeviceRows:
 
 def row_stride(table: torch.Tensor) -> int:
     """0 for a single row, which then serves a whole batch."""
-    return int(table.stride(0)) if len(table) > 1 else 0
+    return int(table.stride(0)) if table.shape[0] > 1 else 0
 
 
 def _with_unit_stride(table: torch.Tensor) -> torch.Tensor:
