@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -47,6 +49,17 @@ def test_every_option_at_once(path, tiny):
             model, "Hi", CHAIN, 1, schema=schema, avoid="very good", draft=draft, top=2
         )
         assert (reply.text, len(reply.logprobs)) == ('"very bad"', len(reply.tokens))
+
+
+def test_a_program_that_keeps_its_model_ends_quietly(path):
+    program = f"""
+import torch, logitsieve as ls
+model = ls.load_model({path!r})
+def write(): return ls.generate(model, "Hi", {CHAIN!r}, seed=1)
+next(reply := write())
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_a_real_model_writes_the_same_in_both_engines():

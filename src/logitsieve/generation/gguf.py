@@ -38,6 +38,7 @@ class GgufModel(Runner):
                 )
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"llama.cpp cannot load the model {path!r}") from error
+        weakref.finalize(self.llama, _close, weakref.ref(self.llama))
         self.name, self.tokenizer, metadata = path, Tokenizer(self.llama), self.llama.metadata
         self._words = llama_cpp.llama_model_get_vocab(self.llama.model)
         self.vocabulary = len(self.tokenizer)
@@ -83,6 +84,12 @@ class GgufModel(Runner):
 
     def new_cache(self) -> Cache:
         return _GgufCache(self)
+
+
+def _close(llama: weakref.ref[Any]) -> None:
+    """At exit, after the contexts. Left to `__del__`, it finds its module gone, and prints that."""
+    if (alive := llama()) is not None:
+        alive.close()
 
 
 class _Context:
