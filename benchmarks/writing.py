@@ -175,7 +175,8 @@ def server() -> None:
     for engine, name in _models().items():
         commands = {f"logitsieve, {engine}": [*ours, name]}
         if engine == "GGUF":
-            commands["llama-server"] = [LLAMA_SERVER, "-m", name, "-c", 2048, "--offline"]
+            options = ["-c", 2048, "--offline", "--flash-attn", "off"]  # Its quicker way here.
+            commands["llama-server"] = [LLAMA_SERVER, "-m", name, *options]
         with contextlib.ExitStack() as stack, _all_cores():
             clients = {n: stack.enter_context(_serving(*one)) for n, one in commands.items()}
             model, found = load_runner(name, "cpu"), {label: [] for label in clients}

@@ -67,6 +67,10 @@ class TransformersModel(Runner):
         return _TransformersCache(self)
 
     def blank_row(self) -> Any:
+        # On the CPU, torch would start OpenMP threads for this thread. With those beside the ones
+        # of the server's model thread, OpenMP sleeps at each barrier, and a pass takes longer.
+        if self.device.type == "cpu":
+            return super().blank_row()
         return self._torch.zeros(self.vocabulary, dtype=self._network.dtype, device=self.device)
 
     def next_batch(self, rows: list[list[int]], caches: Any = None) -> tuple[Any, Any]:
