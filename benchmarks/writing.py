@@ -175,8 +175,8 @@ def server() -> None:
     for engine, name in _models().items():
         commands = {f"logitsieve, {engine}": [*ours, name]}
         if engine == "GGUF":
-            options = ["-c", 2048, "--offline", "--flash-attn", "off"]  # Its quicker way here.
-            commands["llama-server"] = [LLAMA_SERVER, "-m", name, *options]
+            commands["llama-server"] = theirs = [LLAMA_SERVER, "-m", name, "-c", 2048, "--offline"]
+            commands["llama-server, `--flash-attn off`"] = [*theirs, "--flash-attn", "off"]
         with contextlib.ExitStack() as stack, _all_cores():
             clients = {n: stack.enter_context(_serving(*one)) for n, one in commands.items()}
             model, found = load_runner(name, "cpu"), {label: [] for label in clients}
@@ -193,7 +193,7 @@ def server() -> None:
                 found[label].append((1 / step, step / (bare / len(ends)) - 1, cold, warm))
         for label, runs in found.items():
             speed, added, cold, warm = map(statistics.median, zip(*runs, strict=True))
-            share = "" if label == "llama-server" else f"{added:+.1%}"
+            share = f"{added:+.1%}" if label.startswith("logitsieve") else ""
             rows.append([label, f"{speed:.1f}", share, f"{cold * 1e3:,.0f}", f"{warm * 1e3:,.0f}"])
     header = ["Server", "Tokens/s", "Time over the bare model's", "First turn, ms", "Second, ms"]
     table("The server", header, rows)
