@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import chains
 from test_custom_stage import NotAgain
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitsieve as ls
 
@@ -157,26 +156,15 @@ def test_the_gradient_is_plain_torchs(dtype, with_kept, backend):
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
 
 
-class LargestTensors(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.sizes = {}
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        result = operation(*arguments, **options or {})
-        if isinstance(result, torch.Tensor):
-            self.sizes[result.untyped_storage().data_ptr()] = result.untyped_storage().nbytes()
-        return result
-
-
 @pytest.mark.parametrize("kept", [None, [[0, 1]] * 512])
 def test_nothing_but_the_gradient_is_as_large_as_the_logits(kept):
     logits = torch.zeros(513, 4000, dtype=torch.bfloat16)[:-1].requires_grad_()
-    with LargestTensors() as made:
+    # The profiler also sees what an operation allocates for itself.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         found = ls.score(logits, [0] * 512, "Temperature(2) | TopK(9)", kept=kept)
         sum(vars(found).values()).sum().backward()
-    made.sizes.pop(logits.untyped_storage().data_ptr())
-    *others, gradient = sorted(made.sizes.values())
+    *others, gradient = sorted(event.nbytes() for event in profile.kineto_results.events())
+    assert gradient == logits.nbytes
     assert max(others) < gradient / 40
 
 

@@ -64,8 +64,11 @@ def _add_chains(gradient: Tensor, run: Run, of_logprob: Any, of_entropy: Any) ->
     part = _by_final_logits(run, table, of_logprob, of_entropy)
     part /= roles.temperature_of(run.sequence.chain)
     if table.ids is not None:
-        columns = tables.beside(gradient, np.maximum(table.ids, 0))
-        gradient.scatter_add_(1, columns, part.to(gradient.dtype).to(gradient.device))
+        # On a CPU, `scatter_add_` would first copy all of these 16-bit rows to float32.
+        lines, places = np.nonzero(table.ids >= 0)
+        found = part[tables.beside(part, lines), tables.beside(part, places)]
+        cells = (tables.beside(gradient, lines), tables.beside(gradient, table.ids[lines, places]))
+        gradient[cells] += found.to(gradient.dtype).to(gradient.device)
         return
     if any(isinstance(stage, RepetitionPenalty) for stage in run.sequence.chain):
         for line, position in enumerate(range(run.span.start, run.span.stop)):
