@@ -163,9 +163,8 @@ def test_nothing_but_the_gradient_is_as_large_as_the_logits(kept):
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         found = ls.score(logits, [0] * 512, "Temperature(2) | TopK(9)", kept=kept)
         sum(vars(found).values()).sum().backward()
-    *others, gradient = sorted(event.nbytes() for event in profile.kineto_results.events())
-    assert gradient == logits.nbytes
-    assert max(others) < gradient / 40
+    largest = max(event.nbytes() for event in profile.kineto_results.events())
+    assert 0 < largest < logits.grad.nbytes / 40  # The gradient itself is allocated by NumPy.
 
 
 def test_later_changes_to_the_arguments_leave_the_gradient_alone():

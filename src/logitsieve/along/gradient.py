@@ -36,7 +36,7 @@ class _Score(torch.autograd.Function):  # type: ignore[misc]
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         (logits,), (sequences, runs) = context.saved_tensors, context.work
-        gradient = torch.zeros(logits.shape, dtype=logits.dtype, device=logits.device)
+        gradient = _zeros_like(logits)
 
         def of(run: Run, whole: Tensor | None) -> Any:
             place = (*run.sequence.texts.index(run.sequence.index), run.span)
@@ -50,6 +50,13 @@ class _Score(torch.autograd.Function):  # type: ignore[misc]
                 run = Run(sequence, span, ())
                 _add_models(of(run, gradient), run, of(run, of_raw))
         return gradient, None, None, None
+
+
+def _zeros_like(logits: Tensor) -> Tensor:
+    if logits.device.type != "cpu":
+        return torch.zeros(logits.shape, dtype=logits.dtype, device=logits.device)
+    # NumPy asks Linux for huge pages, which it hands over several times as quickly as torch's.
+    return torch.from_numpy(np.zeros(logits.shape, f"i{logits.itemsize}")).view(logits.dtype)
 
 
 def _add_models(gradient: Tensor, run: Run, weights: Tensor) -> None:
