@@ -1,6 +1,7 @@
 """Stop strings and avoided phrases, on a toy model."""
 
 import re
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -148,6 +149,15 @@ def test_text_is_held_while_going_back_could_reopen_a_phrase():
 )
 def test_what_counts_as_a_match(pieces, phrase, text):
     assert write(saying(*pieces), avoid=[phrase]).text == text
+
+
+def test_every_kind_of_space_counts_as_a_plain_one():
+    spaces = [c for c in map(chr, range(0x10000)) if unicodedata.category(c) == "Zs"]
+    assert len(spaces) == 17
+    for space in spaces:
+        assert write(saying("very", " good"), avoid=f"very{space}good").text == "-"
+        assert write(saying("very", f"{space}good"), avoid="very good").text == "-"
+    assert write(saying("very", "\ngood"), avoid="very good").text == "very\ngood"
 
 
 def test_any_end_of_the_text_ends_a_word():

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ _SCRIPTS_WITHOUT_SPACES = (
     "BALINESE", "BOPOMOFO", "CJK", "HALFWIDTH KATAKANA", "HIRAGANA", "IDEOGRAPHIC", "JAVANESE",
     "KATAKANA", "KHMER", "LAO", "MYANMAR", "NEW TAI", "TAI ", "THAI", "TIBETAN", "YI ",
 )  # fmt: skip
+# Unicode's other spaces. A phrase that was copied from a web page often has them, unseen.
+_SPACES = re.compile(r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 
 
 class Match(NamedTuple):
@@ -84,7 +87,7 @@ def _is_letter(character: str) -> bool | None:
 
 def _marked(text: str, in_word: bool, has_ended: bool) -> list[str]:
     """Each character without its case, after the mark of any edge of a word that is before it."""
-    pieces = list(map(str.casefold, text))
+    pieces = list(map(str.casefold, _SPACES.sub(" ", text)))
     for index, is_letter in enumerate(map(_is_letter, text)):
         if is_letter is (not in_word):
             in_word = not in_word
