@@ -50,3 +50,15 @@ def test_a_page_opened_while_the_model_loads_outlives_a_restart(visit, serve, mo
     expect(page.locator("#status")).to_contain_text("does not answer")
     serve(model_folder, port=server.port)
     expect(page.locator(".bars .kept")).to_have_count(5)
+
+
+def test_no_control_takes_input_before_the_page_can_act_on_it(visit, address):
+    page, held = visit("about:blank"), []
+    page.route("**/api/catalogue", lambda route: held.append(route), times=1)
+    with page.expect_request("**/api/catalogue"):
+        page.goto(address)
+    controls = page.locator("#setup :is(button, input, textarea)")
+    assert controls.count() >= 10
+    assert [control.get_attribute("id") for control in controls.all() if control.is_enabled()] == []
+    held[0].continue_()
+    assert len(step(page, 1)) == 1

@@ -42,6 +42,7 @@ class Page {
     });
     // Not "hashchange": the entry that `remember` adds has the same address until the next save.
     addEventListener("popstate", () => this.open());
+    byId("setup").disabled = false;
   }
 
   get setup() {
