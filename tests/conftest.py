@@ -99,9 +99,9 @@ def model_runs(monkeypatch):
     """The ids that each pass of a transformers model was given."""
     runs, run = [], TransformersModel.run
 
-    def counted(self, rows, *arguments):
-        runs.extend(rows)
-        return run(self, rows, *arguments)
+    def counted(self, texts, kept, *arguments):
+        runs.extend(text[kept:] for text in texts)
+        return run(self, texts, kept, *arguments)
 
     monkeypatch.setattr(TransformersModel, "run", counted)
     return runs

@@ -13,7 +13,7 @@ END = 0
 
 
 class Bytes:
-    """Token 0 is the end token, and has no text."""
+    """Token 0 is the end token, and has no text. A byte that no token has is left out."""
 
     def __init__(self, pieces):
         self.pieces = [b"", *(one.encode() if isinstance(one, str) else one for one in pieces)]
@@ -24,9 +24,9 @@ class Bytes:
     def encode(self, text, add_special_tokens=False):
         data, ids = text.encode(), []
         while data:
-            piece = max((one for one in self.pieces[1:] if data.startswith(one)), key=len)
-            ids.append(self.pieces.index(piece))
-            data = data[len(piece) :]
+            piece = max((one for one in self.pieces if data.startswith(one)), key=len)
+            ids += [self.pieces.index(piece)] * bool(piece)
+            data = data[len(piece) or 1 :]
         return ids
 
     def decode(self, ids, **_):
@@ -36,10 +36,10 @@ class Bytes:
 class Toy(Runner):
     """`script` maps the text after the first token to the pieces that may follow, best first."""
 
-    name, context_size, start_token, has_chat_template = "toy", 10_000, END, False
+    name, context_size, start_token, template_source = "toy", 10_000, END, ""
 
     def __init__(self, pieces, script=None, salt=0, can_rewind=True):
-        self.tokenizer, self.end_tokens = Bytes(pieces), [END]
+        self.tokenizer, self.end_tokens, self.special_tokens = Bytes(pieces), [END], {}
         self.vocabulary, self.passes = len(self.tokenizer), []
         self._script, self._salt, self._can_rewind = script, salt, can_rewind
 
@@ -57,7 +57,7 @@ class Toy(Runner):
     def new_cache(self):
         return _ToyCache(self, self._can_rewind)
 
-    def _apply_template(self, messages):
+    def _apply_template(self, messages, add_generation_prompt):
         raise NotImplementedError
 
     @functools.cached_property
@@ -74,11 +74,14 @@ class _ToyCache(Cache):
         super().__init__(can_rewind)
         self._model, self._held = model, []
 
-    def _rewind(self, kept, known):
-        del self._held[kept:]
+    def _checkpoint(self):
+        return list(self._held)
+
+    def _rewind(self, length, checkpoint):
+        self._held = self._held[:length] if self.can_rewind else list(checkpoint)
         return True
 
-    def _read(self, ids, kept, rows):
+    def _forward(self, ids, kept, rows):
         # The rows come from what it holds, so a cache that is out of step gives wrong ones.
         self._held = [*(self._held if kept else []), *ids[kept:]]
         self._model.passes.append(len(ids) - kept)

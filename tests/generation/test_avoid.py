@@ -201,3 +201,19 @@ def test_ten_thousand_phrases():
 def test_bad_phrases_are_refused(options, words):
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
         write(saying("a"), **options)
+
+
+@pytest.mark.parametrize(
+    ("script", "phrases", "text"),
+    [
+        ({"is": [" Paris", "Paris", " Lyon"]}, ["Paris"], "is Lyon"),
+        ({"is": [" Paris", "Par", " Lyon"], "isPar": ["is"]}, ["Paris"], "is Lyon"),
+        ({"is": [" Paris", "Rome", " Lyon"]}, ["Paris", "Rome"], "is Lyon"),
+        ({"is": ["-Paris", "Paris", " Lyon"]}, ["Paris"], "is Lyon"),
+        ({"is": [" very"], "is very": [" good", "good", " bad"]}, ["very good"], "is very bad"),
+        ({"is": [" ass", " cl"], "is cl": ["ass"]}, ["ass"], "is class"),
+        ({"is": [" Paris", "land"]}, ["Paris"], "island"),
+    ],
+)
+def test_a_phrase_does_not_come_back_without_its_space(script, phrases, text):
+    assert write({"": ["is"]} | script, avoid=phrases).text == text

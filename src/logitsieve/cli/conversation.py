@@ -88,7 +88,7 @@ class Conversation:
         loop = Loop(replace(self._task, prompts=prompts, lane=lane), self._caches)
         try:
             with _catching_ctrl_c() as stop:
-                while not stop.is_set() and loop.reader.read_part_of_prompt():
+                while not stop.is_set() and loop.reader.prefill_chunk():
                     pass
                 write(loop, self._explain, stop)
         finally:

@@ -87,7 +87,7 @@ class Decoder:
         try:
             while len(guesses) < count:
                 guesses.append(int(self.sampler(**self._arguments(self.tokens + guesses, rows))))
-                if guesses[-1] in self.task.model.end_tokens:
+                if guesses[-1] in self.task.end_tokens:
                     break
         except RowError:
             pass  # The model itself may have a token here, and if not it will say so.

@@ -6,6 +6,7 @@ import functools
 import io
 import os
 import re
+import sys
 import weakref
 from typing import Any, Self
 
@@ -13,14 +14,20 @@ import numpy as np
 
 from logitsieve.adapters.llama_cpp import Tokenizer, llama_cpp
 from logitsieve.generation.cache import Cache
+from logitsieve.generation.chat_template import Message
 from logitsieve.generation.model import Runner
 from logitsieve.support.extras import require
 
 _BATCH, _SMALLEST_CONTEXT = 512, 256
+_EVERY_SEQUENCE = -1
+"""The state of one sequence would leave out the tokens beyond a sliding window."""
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
 class GgufModel(Runner):
+    adds_start_to_chats = True  # As llama-server does.
+
     def __init__(self, path: str, device: str | None) -> None:
         known = ["cpu", *(["cuda"] if llama_cpp.llama_supports_gpu_offload() else [])]
         if device is not None and device not in known:
@@ -45,27 +52,52 @@ class GgufModel(Runner):
         self.start_token = self.llama.token_bos() if self.llama.token_bos() >= 0 else None
         is_end = functools.partial(llama_cpp.llama_vocab_is_eog, self._words)
         self.end_tokens = list(filter(is_end, range(self.vocabulary)))
-        self.has_chat_template = bool(metadata.get("tokenizer.chat_template"))
-        architecture = metadata.get("general.architecture")
-        if (length := metadata.get(f"{architecture}.context_length")) is None:
-            raise ValueError(f"{path!r} is not a language model: it has no context length")
-        self.context_size = int(length)
-        key = f"{architecture}.rope.scaling.original_context_length"
-        self.short_context = int(metadata.get(key, length))
-        """llama.cpp may encode positions in another way in a context that is larger than this."""
+        self.template_source = metadata.get("tokenizer.chat_template", "")
+        self._read_tokens()
+        self._read_limits(metadata)
+
+    def _read_tokens(self) -> None:
+        self.special_tokens, self.added_tokens = {}, []
+        for token in range(self.vocabulary):
+            attributes = llama_cpp.llama_vocab_get_attr(self._words, token)
+            if attributes & _SPECIAL:
+                self.special_tokens[token] = self.tokenizer.decode([token])
+            elif attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
+                self.added_tokens.append(self.tokenizer.decode([token]))
+            if attributes & llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN:
+                self.unknown_token = token
+
+    def _read_limits(self, metadata: dict[str, str]) -> None:
+        prefix = f"{metadata.get('general.architecture')}."
+        facts = {key.removeprefix(prefix): value for key, value in metadata.items()}
+        if "context_length" not in facts:
+            raise ValueError(f"{self.name!r} is not a language model: it has no context length")
+        kinds = (llama_cpp.llama_model_has_encoder, llama_cpp.llama_model_is_diffusion)
+        if facts.get("attention.causal") == "false" or any(
+            is_so(self.llama.model) for is_so in kinds
+        ):
+            raise ValueError(f"{self.name!r} is not a causal language model")
+        self.context_size, self.rope_switch = int(facts["context_length"]), sys.maxsize
+        original = int(facts.get("rope.scaling.original_context_length", self.context_size))
+        if facts.get("rope.scaling.type") == "yarn":
+            stretched = int(original * float(facts.get("rope.scaling.factor", 1)))
+            self.context_size = max(self.context_size, stretched)
+        elif original < self.context_size:
+            # llama.cpp takes LongRoPE's long factors by the size of a context, which it rounds up.
+            self.rope_switch = original - original % _SMALLEST_CONTEXT
 
     @functools.cached_property
-    def _template(self) -> Any:
+    def _templates(self) -> list[Any]:
+        """Without and with the generation prompt."""
         start, end = (
             self.tokenizer.decode([token] if token >= 0 else [])
             for token in (self.llama.token_bos(), self.llama.token_eos())
         )
         formatter = require("llama_cpp.llama_chat_format", "llama").Jinja2ChatFormatter
-        template = self.llama.metadata["tokenizer.chat_template"]
-        return formatter(template, bos_token=start, eos_token=end)
+        return [formatter(self.template_source, end, start, adds) for adds in (False, True)]
 
-    def _apply_template(self, messages: list[dict[str, Any]]) -> str:
-        return str(self._template(messages=messages).prompt)
+    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        return str(self._templates[add_generation_prompt](messages=messages).prompt)
 
     @functools.cached_property
     def token_names(self) -> list[str]:
@@ -105,12 +137,20 @@ class _Context:
         weakref.finalize(self, _free, self.pointer, model.llama)
 
     def state_bytes(self) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self.pointer, 0))
+        return int(llama_cpp.llama_state_seq_get_size(self.pointer, _EVERY_SEQUENCE))
+
+    def save(self, sequence: int, flags: int = 0) -> Any:
+        size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, flags)
+        state = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data_ext(self.pointer, state, size, sequence, flags)
+        return state
+
+    def load(self, state: Any, sequence: int, flags: int = 0) -> bool:
+        load = llama_cpp.llama_state_seq_set_data_ext
+        return bool(load(self.pointer, state, len(state), sequence, flags))
 
     def take_state(self, other: "_Context") -> bool:
-        state = (ctypes.c_uint8 * other.state_bytes())()
-        size = llama_cpp.llama_state_seq_get_data(other.pointer, state, len(state), 0)
-        return bool(size and llama_cpp.llama_state_seq_set_data(self.pointer, state, size, 0))
+        return self.load(other.save(_EVERY_SEQUENCE), _EVERY_SEQUENCE)
 
 
 def _free(context: Any, _llama: Any) -> None:
@@ -123,23 +163,41 @@ class _GgufCache(Cache):
 
     def __init__(self, model: GgufModel) -> None:
         kinds = (llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid)
-        super().__init__(can_rewind=not any(is_so(model.llama.model) for is_so in kinds))
+        can_rewind = not any(is_so(model.llama.model) for is_so in kinds)
+        super().__init__(can_rewind, rope_switch=model.rope_switch)
         self._model = model
         self._context: _Context | None = None
         self._batch = llama_cpp._internals.LlamaBatch(n_tokens=_BATCH, embd=0, n_seq_max=1)
 
-    def _rewind(self, kept: int, known: int) -> bool:
-        assert self._context is not None
-        return bool(llama_cpp.llama_memory_seq_rm(self._context.memory, 0, kept, -1))
+    def _can_crop(self, length: int) -> bool:
+        if not self.can_rewind or self._context is None:
+            return False
+        window = llama_cpp.llama_model_n_swa(self._model.llama.model)
+        first = llama_cpp.llama_memory_seq_pos_min(self._context.memory, 0)
+        return bool(first <= max(0, length - window))
 
-    def _read(self, ids: list[int], kept: int, rows: int) -> Any:
+    def _checkpoint(self) -> Any:
+        assert self._context is not None
+        return self._context.save(0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+    def _rewind(self, length: int, checkpoint: Any) -> bool:
+        assert self._context is not None
+        flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        if checkpoint is not None and not self._context.load(checkpoint, 0, flags):
+            return False
+        return bool(llama_cpp.llama_memory_seq_rm(self._context.memory, 0, length, -1))
+
+    def _reserve(self, length: int, kept: int) -> int:
+        old, switch = self._context, self._model.rope_switch
+        if old and length <= old.size and self._has_same_rope(length, old.size):
+            return kept
+        size = min(max(_SMALLEST_CONTEXT, 1 << length.bit_length()), self._model.context_size)
+        self._context = _Context(self._model, min(size, switch) if length <= switch else size)
+        return kept if old and kept and self._context.take_state(old) else 0
+
+    def _forward(self, ids: list[int], kept: int, rows: int) -> Any:
         context, model = self._context, self._model
-        if context is None or len(ids) > context.size:
-            size = min(max(_SMALLEST_CONTEXT, 1 << len(ids).bit_length()), model.context_size)
-            old, context = context, _Context(model, size)
-            is_alike = old is not None and not old.size <= model.short_context < size
-            kept = kept if old and kept and is_alike and context.take_state(old) else 0
-            self._context = context
+        assert context is not None
         if not kept:
             llama_cpp.llama_memory_clear(context.memory, True)
         logits, first_row = np.empty((rows, model.vocabulary), np.float32), len(ids) - rows
@@ -161,6 +219,7 @@ class _GgufCache(Cache):
         if self._context is not None and self.ids:
             twin._context = _Context(self._model, self._context.size)
             twin.ids = list(self.ids) if twin._context.take_state(self._context) else []
+            twin._checkpoints = dict(self._checkpoints)
         return twin
 
     @property
@@ -168,4 +227,6 @@ class _GgufCache(Cache):
         if self._context is None or not self.ids:
             return 0
         used = self._context.state_bytes()  # A recurrent state has one size for any text.
-        return used * self._context.size // len(self.ids) if self.can_rewind else used
+        if self.can_rewind:
+            return used * self._context.size // len(self.ids)
+        return used + sum(map(len, self._checkpoints.values()))

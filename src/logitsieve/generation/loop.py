@@ -36,7 +36,7 @@ class Loop:
         """`rows` stands in for the model, where a caller keeps logits of its own."""
         self.task, self.reader = task, Reader(task, {} if caches is None else caches)
         self.decoder = Decoder(task, rows or self.reader.rows)
-        self.transcript = Transcript(task)
+        self.transcript = Transcript(task, lambda position: self.decoder.masked.get(position, ()))
         self.finish_reason: FinishReason | None = None if task.limit else "length"
         self.text, self.count = "", 0
         """The text that is final, and the number of tokens that it is made of."""
@@ -62,7 +62,7 @@ class Loop:
         token = self._draw()
         if self.on_draw:
             self.on_draw(len(decoder.tokens) - 1)
-        is_end = token in self.task.model.end_tokens
+        is_end = token in self.task.end_tokens
         is_done = is_end or bool(decoder.grammar and decoder.grammar.is_complete(decoder.tokens))
         is_full = len(decoder.tokens) == self.task.limit
         if match := transcript.add(None if is_end else token, is_done or is_full):

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.generation.cache import Cache
+from logitsieve.generation.cache import Cache, shared_length
+from logitsieve.generation.chat_template import ChatTemplate, Message
 from logitsieve.stages.parameters import brief
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
+
+_COUNTED_AT_ONCE = 2**15
+_TOKENS_PER_CUT = 16
+"""More than cutting a text in two can add to its tokens."""
 
 
 class TooLongError(ValueError):
@@ -39,13 +44,21 @@ class Runner(Model, ABC):
     """The length of a row of logits, which can differ from the tokenizer's."""
     start_token: int | None
     end_tokens: list[int]
-    has_chat_template: bool
+    special_tokens: dict[int, str]
+    """The spelling of each token that a reply's text leaves out."""
+    added_tokens: list[str]
+    """The other spellings that the tokenizer always keeps whole, such as Qwen's `<think>`."""
+    unknown_token: int | None = None
+    template_source: str
+    """It is empty if the model has no chat template."""
+    adds_start_to_chats = False
+    """A chat gets the tokenizer's start token even if the template writes none."""
 
     @abstractmethod
     def new_cache(self) -> Cache: ...
 
     @abstractmethod
-    def _apply_template(self, messages: list[dict[str, Any]]) -> str: ...
+    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str: ...
 
     @functools.cached_property
     @abstractmethod
@@ -60,6 +73,22 @@ class Runner(Model, ABC):
     @functools.cached_property
     def texts(self) -> TokenTexts:
         return TokenTexts(self.tokenizer)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.template_source)
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        if not self.has_chat_template:
+            raise ValueError("this model has no chat template, so it can only continue plain text")
+        tokens = self.special_tokens, self.added_tokens, self.unknown_token
+        return ChatTemplate(self._apply_template, self.template_source, self.texts, *tokens)
+
+    def end_tokens_for(self, is_chat: bool) -> list[int]:
+        """A chat also ends where its template ends a turn, which a model's files may not list."""
+        token = self.chat_template.end_token if is_chat and self.has_chat_template else None
+        return self.end_tokens if token is None else [*dict.fromkeys([*self.end_tokens, token])]
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}>"
@@ -85,20 +114,49 @@ class Runner(Model, ABC):
         return [*first, {"role": "user", "content": text}]
 
     def encode(self, prompt: Prompt, name: str = "prompt") -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._as_text(_read_messages(prompt, name))
+        if isinstance(prompt, str):
+            self._check_text(prompt, name)
+            ids = list(self.tokenizer.encode(prompt))
+            if self._start and ids[: 2 * len(self._start)] == 2 * self._start:
+                del ids[: len(self._start)]  # The prompt has its own.
+            return self.fitted(ids, name)
+        if len(messages := _read_messages(prompt, name)) >= self.context_size:
+            raise self._too_long(name, f"{len(messages):,} messages")
+        self._check_text(text := self.chat_template.text(messages), name)
+        ids = self.chat_template.encode(messages, text)
+        if self.adds_start_to_chats and ids[: len(self._start)] != self._start:
+            ids = self._start + ids
+        return self.fitted(ids, name)
+
+    @functools.cached_property
+    def _start(self) -> list[int]:
+        """The tokens that the tokenizer puts before a text."""
+        added = list(self.tokenizer.encode(""))
+        return added[: shared_length(added, self.tokenizer.encode("a"))]
+
+    def _check_text(self, text: str, name: str) -> None:
+        """Tokenising takes over 100 bytes for a character, so a long text is counted in parts."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError(f"the {name} is not valid text: it holds a lone surrogate") from None
-        # A template writes its own start token.
-        return self.fitted(self.tokenizer.encode(text, add_special_tokens=text is prompt), name)
+        if len(text) <= max(_COUNTED_AT_ONCE, self.context_size):
+            return
+        count = 0
+        for start in range(0, len(text), _COUNTED_AT_ONCE):
+            count += len(self.texts.encode(text[start : start + _COUNTED_AT_ONCE]))
+            if (count := count - _TOKENS_PER_CUT) >= self.context_size:
+                raise self._too_long(name, f"over {count:,} tokens")
+
+    def _too_long(self, name: str, size: str) -> TooLongError:
+        return TooLongError(
+            f"the {name} is too long: it has {size}, and this model's context "
+            f"holds {self.context_size:,}, the answer included"
+        )
 
     def fitted(self, ids: Sequence[int], name: str = "prompt") -> list[int]:
         if len(ids) >= self.context_size:
-            raise TooLongError(
-                f"the {name} is too long: it has {len(ids):,} tokens, and this model's context "
-                f"holds {self.context_size:,}, the answer included"
-            )
+            raise self._too_long(name, f"{len(ids):,} tokens")
         if beyond := [token for token in ids if not 0 <= token < self.vocabulary]:
             raise ValueError(f"the {name} holds the token {beyond[0]}, which this model lacks")
         if ids:
@@ -107,24 +165,6 @@ class Runner(Model, ABC):
             raise ValueError(f"the {name} is empty, and this model has no start token")
         return [self.start_token]
 
-    def _as_text(self, messages: list[dict[str, Any]]) -> str:
-        if not self.has_chat_template:
-            raise ValueError("this model has no chat template, so it can only continue plain text")
-        text = self._rendered(messages)
-        # Many templates pass over a role that they do not know.
-        lost = (one["role"] for one in messages if one["content"].strip() not in text)
-        for role in dict.fromkeys(role for role in lost if role not in ("user", "assistant")):
-            rest = [one for one in messages if one["role"] != role]
-            if not rest or self._rendered(rest) == text:
-                raise ValueError(f"this model's chat template leaves out {brief(role)} messages")
-        return text
-
-    def _rendered(self, messages: list[dict[str, Any]]) -> str:
-        try:
-            return self._apply_template(messages)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"this model's chat template refuses the messages: {error}") from error
-
 
 def runner_of(model: Any, name: str) -> Runner:
     if not isinstance(model, Runner):
@@ -132,7 +172,7 @@ def runner_of(model: Any, name: str) -> Runner:
     return model
 
 
-def _read_messages(messages: Any, name: str) -> list[dict[str, Any]]:
+def _read_messages(messages: Any, name: str) -> list[Message]:
     if not isinstance(messages, list | tuple):
         raise TypeError(f"the {name} must be a string or a list of messages, not {brief(messages)}")
     if not messages:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from logitsieve.stages.parameters import brief
@@ -42,17 +42,31 @@ class Strings:
     def __init__(self, spellings: Iterable[tuple[str, str]]) -> None:
         self._automaton = require("ahocorasick", "hf").Automaton()
         for key, phrase in spellings:
-            self._automaton.add_word(key, (len(key), phrase))
+            self._automaton.add_word(_as_bytes(key), (len(key), phrase))
         self._automaton.make_automaton()
 
-    def search(self, text: str, start: int) -> Found:
-        tail = text[start:]
-        matches = (
-            Match(start + last + 1 - length, start + last, phrase)
-            for last, (length, phrase) in self._automaton.iter(tail)
+    def search(self, text: str, start: int, excluded: Container[int] = ()) -> Found:
+        """No match starts at an index in `excluded`."""
+        tail = _as_bytes(text[start:])
+        offsets: Sequence[int] = range(len(tail))
+        if not tail.isascii():
+            offsets = [offset for offset, byte in enumerate(tail) if not "\x80" <= byte < "\xc0"]
+        matches = []
+        for offset, (length, phrase) in self._automaton.iter(tail):
+            last = start + bisect.bisect_right(offsets, offset) - 1
+            if last + 1 - length not in excluded:
+                matches.append(Match(last + 1 - length, last, phrase))
+        starts = (
+            index
+            for index, offset in enumerate(offsets, start)
+            if index not in excluded and self._automaton.match(tail[offset:])
         )
-        starts = (index for index in range(len(tail)) if self._automaton.match(tail[index:]))
-        return Found(min(matches, default=None), start + next(starts, len(tail)))
+        return Found(min(matches, default=None), next(starts, len(text)))
+
+
+def _as_bytes(text: str) -> str:
+    """The automaton tries a node's branches one by one, and bytes keep them few."""
+    return text.encode(errors="surrogatepass").decode("latin-1")
 
 
 class Phrases:
@@ -61,15 +75,28 @@ class Phrases:
     def __init__(self, phrases: tuple[str, ...]) -> None:
         self._strings = Strings((key, phrase) for phrase in phrases for key in _keys(phrase))
 
-    def search(self, text: str, start: int, has_ended: bool) -> Found:
+    def search(self, text: str, start: int, has_ended: bool, gaps: Sequence[int] = ()) -> Found:
+        """The text is also searched as if a word ended before each index in `gaps`."""
         before = (_is_letter(text[index]) for index in range(start - 1, -1, -1))
         in_word = next((kind for kind in before if kind is not None), False)
         pieces = _marked(text[start:], in_word, has_ended)
+        found = self._search(pieces, start, len(text))
+        if not gaps:
+            return found
+        for index in gaps:
+            is_joined = 0 < index < len(text) and _is_letter(text[index - 1]) is not False
+            if is_joined and _is_letter(text[index]) and _OPEN not in pieces[index - start]:
+                pieces[index - start] = f"{_CLOSE} {_OPEN}{pieces[index - start]}"
+        spaced = self._search(pieces, start, len(text))
+        match = min(filter(None, (found.match, spaced.match)), default=None)
+        return Found(match, min(found.open_from, spaced.open_from))
+
+    def _search(self, pieces: list[str], start: int, length: int) -> Found:
         match, open_from = self._strings.search("".join(pieces), 0)
         ends = list(itertools.accumulate(map(len, pieces)))
 
         def in_text(index: int) -> int:
-            return min(start + bisect.bisect_right(ends, index), len(text))
+            return min(start + bisect.bisect_right(ends, index), length)
 
         if match is not None:
             match = Match(in_text(match.start), in_text(match.last), match.phrase)

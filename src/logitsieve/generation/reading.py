@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.core.arrays import to_numpy, widen
-from logitsieve.generation.cache import Cache, shared_length
+from logitsieve.generation.cache import Cache
 from logitsieve.generation.decoder import Decoder
 from logitsieve.generation.drafting import LONGEST_DRAFT, Pace, look_up
 from logitsieve.generation.model import Runner
@@ -16,7 +16,6 @@ from logitsieve.generation.task import Task
 Caches = dict[tuple[str, int], Cache]
 """By "model" or "draft", and by the prompt's index. The next turn can be given the same ones."""
 MAIN = ("model", 0)
-_PART = 512
 
 
 class Reader:
@@ -25,6 +24,8 @@ class Reader:
     def __init__(self, task: Task, caches: Caches) -> None:
         self._task, self._caches, self._pace = task, caches, Pace()
         self.cache = self._cache("model", task.model, 0)
+        self.cached_tokens = self.cache.reusable(task.prompts[0])
+        """How many of the prompt's tokens the model did not have to run."""
         self._first, self._ahead = 0, list[int]()
         self._tables: list[Any] = []
         """For each prompt, the rows after `_ahead[:_first]` and after each later token."""
@@ -36,7 +37,7 @@ class Reader:
 
     def _run(self, role: str, model: Runner, tokens: list[int], rows: int) -> list[Any]:
         return [
-            self._cache(role, model, index).logits(prompt + tokens, rows)
+            self._cache(role, model, index).logits(prompt + tokens, rows, len(prompt))
             for index, prompt in enumerate(self._task.prompts)
         ]
 
@@ -47,19 +48,34 @@ class Reader:
     def _read(self, tokens: list[int], drafts: list[int]) -> None:
         tables = self._run("model", self._task.model, tokens + drafts, len(drafts) + 1)
         self._first, self._ahead, self._tables = len(tokens), tokens + drafts, tables
+        if not tokens:
+            self.cached_tokens = min(self.cached_tokens, self.cache.reused)
 
     def rows(self, tokens: list[int]) -> Sequence[Any]:
         if not self._has(tokens):
             self._read(tokens, [])
         return [table[len(tokens) - self._first] for table in self._tables]
 
-    def read_part_of_prompt(self) -> bool:
-        """Read some of a long prompt, so that no step is long. False once little is left."""
-        prompt = self._task.prompts[0]
-        end = shared_length(self.cache.ids, prompt) + _PART
-        if is_long := end < len(prompt) and self.cache.can_rewind:
-            self.cache.logits(prompt[:end])
-        return is_long
+    def prefill_chunk(self) -> bool:
+        """Run some of a long prompt, so that no step is long. False once little is left."""
+        task = self._task
+        models = {"model": task.model}
+        if isinstance(task.draft, Runner) and self._can_draft(task.draft, []):
+            models["draft"] = task.draft
+        for role, model in models.items():
+            for index, prompt in enumerate(task.prompts):
+                if (cache := self._cache(role, model, index)).prefill_chunk(prompt):
+                    if cache is self.cache:
+                        self.cached_tokens = min(self.cached_tokens, cache.reused)
+                    return True
+        return False
+
+    def _can_draft(self, draft: Runner, tokens: list[int]) -> bool:
+        prompts = self._task.prompts
+        fits = max(map(len, prompts)) + len(tokens) < draft.context_size
+        is_known = max(map(max, filter(None, [*prompts, tokens]))) < draft.vocabulary
+        can_rewind = self.cache.can_rewind and self._cache("draft", draft, 0).can_rewind
+        return fits and is_known and can_rewind
 
     def read_ahead(self, decoder: Decoder) -> None:
         """Run the model for the decoder's next step, and on a draft of the steps after it."""
@@ -84,10 +100,7 @@ class Reader:
         task, stamps = self._task, []
         room = draft.context_size - max(map(len, task.prompts)) - len(decoder.tokens)
         count = self._pace.best_length(min(most, room), None)
-        texts = (*task.prompts, decoder.tokens)
-        if not count or max(map(max, texts)) >= draft.vocabulary:
-            return []
-        if not self._cache("draft", draft, 0).can_rewind:
+        if not (count and self._can_draft(draft, decoder.tokens)):
             return []
 
         def rows(tokens: list[int]) -> list[Any]:

@@ -1,5 +1,6 @@
 """What to write: the arguments of `generate`, checked."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,6 +34,12 @@ class Task:
     top: int | None = None
     top_is_raw: bool = False
     """The alternatives are the model's own likeliest, as OpenAI's are, and not the chain's."""
+    is_chat: bool = False
+    """The prompt came from the chat template."""
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        return self.model.end_tokens_for(self.is_chat)
 
     @property
     def room(self) -> int:
@@ -74,6 +81,7 @@ def make_task(
         None if schema is None else Grammar(model, schema),
         checked_draft(model, draft),
         None if top is None else checked_top(top),
+        is_chat=not isinstance(prompt, str),
     )
 
 

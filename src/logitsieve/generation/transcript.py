@@ -1,11 +1,25 @@
 """A reply's text so far: where it stops, what it must not hold, and how much of it is final."""
 
+import bisect
+import re
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from logitsieve.generation.cache import shared_length
 from logitsieve.generation.detokenizer import Detokenizer
-from logitsieve.generation.phrases import Match
+from logitsieve.generation.phrases import Found, Match, Strings
 from logitsieve.generation.task import Task
+
+_WORD_START = re.compile(r"\s|[^\w\ufffd]+\w")
+
+
+class _Special(NamedTuple):
+    """A special token. The text leaves it out, but a stop string can name it."""
+
+    position: int
+    offset: int
+    """The index in the text at which it would stand."""
+    spelling: str
 
 
 class _Hold(NamedTuple):
@@ -13,11 +27,15 @@ class _Hold(NamedTuple):
     """The first character at which a stop string or a phrase could still start."""
     final: int
     """How many tokens can be neither cut off nor taken back."""
+    specials: tuple[_Special, ...] = ()
+    """Those that could still be part of a stop string."""
 
 
 class Transcript:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, masked_at: Callable[[int], Iterable[int]]) -> None:
+        """`masked_at` gives the tokens that were taken back at a position."""
         self.pieces = Detokenizer(task.model.texts, task.prompts[0])
+        self._model, self._masked_at = task.model, masked_at
         self._stops, self._phrases = task.stops, task.phrases
         self._holds = [_Hold(0, 0)]
         """One for each number of tokens, so that they rewind too."""
@@ -31,26 +49,42 @@ class Transcript:
 
     def add(self, token: int | None, has_ended: bool) -> Match | None:
         """Take a token, or None for one with no text. Give the first phrase that it completes."""
-        start, match = self._holds[-1].open_from, None
+        (start, _, specials), match = self._holds[-1], None
         if token is not None:
+            if self._stops and (spelling := self._model.special_tokens.get(token)):
+                specials += (_Special(len(self._holds) - 1, len(self.pieces.text), spelling),)
             self.pieces.add(token)
         self.text = self.pieces.text + self.pieces.unfinished * has_ended
         open_from, self.is_stopped = len(self.text), False
         if self._stops:
-            stop, open_from = self._stops.search(self.text, start)
+            (stop, open_from), specials = _find_stop(self._stops, self.text, start, specials)
             # One that starts sooner wins, so that it does not matter where the tokens end.
             if stop and (has_ended or stop.start <= open_from):
                 self.text, self.is_stopped = self.text[: stop.start], True
         if has_ended := has_ended or self.is_stopped:
             open_from = len(self.text)
         if self._phrases:  # What may yet prove to be a stop string is not searched.
-            match, open_from = self._phrases.search(self.text[:open_from], start, has_ended)
-        final = self.pieces.token_at(open_from)
+            text, gaps = self.text[:open_from], self._gaps(start)
+            match, open_from = self._phrases.search(text, start, has_ended, gaps)
+        final = min([self.pieces.token_at(open_from), *(one.position for one in specials[:1])])
         # Going back to a token also reopens whatever was open before that token.
         if self._phrases and final < len(self._holds):
             final = self._holds[final].final
-        self._holds.append(_Hold(open_from, final))
+        self._holds.append(_Hold(open_from, final, specials))
         return match
+
+    def _gaps(self, start: int) -> list[int]:
+        """Where a token that began a word was taken back, so the next may lack only its space."""
+        lengths = self.pieces.lengths
+        return [
+            lengths[position]
+            for position in range(bisect.bisect_left(lengths, start), len(lengths))
+            if any(map(self._begins_a_word, self._masked_at(position)))
+        ]
+
+    def _begins_a_word(self, token: int) -> bool:
+        is_special = token in self._model.special_tokens
+        return not is_special and bool(_WORD_START.match(self._model.texts.text_of(token)))
 
     def go_to(self, tokens: list[int]) -> None:
         """Take a text that cannot change. A phrase that is already whole in it is let be."""
@@ -65,3 +99,28 @@ class Transcript:
         self.pieces.rewind_to(count)
         del self._holds[count + 1 :]
         self.text, self.is_stopped = self.pieces.text, False
+
+
+def _find_stop(
+    stops: Strings, text: str, start: int, specials: tuple[_Special, ...]
+) -> tuple[Found, tuple[_Special, ...]]:
+    """Search the text with and without its special tokens, and give those that stay open."""
+    found = stops.search(text, start)
+    if not specials:
+        return found, ()
+    start = min(start, specials[0].offset)
+    raw, offsets, starts, inside = "", list[int](), list[int](), set[int]()
+    for special in specials:
+        raw += text[start : special.offset]
+        offsets += [*range(start, special.offset), *[special.offset] * len(special.spelling)]
+        starts.append(len(raw))
+        inside.update(range(len(raw) + 1, len(raw := raw + special.spelling)))
+        start = special.offset
+    offsets += range(start, len(text) + 1)
+    # "start" must not end the text at "<|im_start|>".
+    match, open_from = stops.search(raw + text[start:], 0, inside)
+    needed_from = min(match.start, open_from) if match else open_from
+    match = match and match._replace(start=offsets[match.start])
+    first = min(filter(None, (found.match, match)), default=None)
+    still_open = specials[bisect.bisect_left(starts, needed_from) :]
+    return Found(first, min(found.open_from, offsets[open_from])), still_open

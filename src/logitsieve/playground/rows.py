@@ -38,7 +38,8 @@ class LogitsCache:
 
     def _run(self, prompt: Ids, tokens: Ids) -> Array:
         cache = self._caches.pop((prompt, tokens[:-1]), None) or self._nearest([*prompt, *tokens])
-        row = widen(read_logits(cache.logits([*prompt, *tokens])[0])[0], FLOAT32).copy()
+        logits = cache.logits([*prompt, *tokens], prompt_length=len(prompt))
+        row = widen(read_logits(logits[0])[0], FLOAT32).copy()
         self._caches[prompt, tokens] = cache
         return row
 

@@ -112,11 +112,12 @@ class Writer:
     def _describe(self, setup: Setup, before: Ids, token: int) -> dict[str, Any]:
         logprob = float(logprobs(self._rows.after(self._prompt(setup), before), "")[token])
         is_last = len(before) + 1 == self._room(setup)
+        is_end = token in self.model.end_tokens_for(setup.chat)
         return {
             "id": token,
             "text": self._labels(setup, before, whole=True)(token),
             "surprise": min(-logprob / math.log(2), 1e6),  # JSON has no infinity.
-            "stop": "end" if token in self.model.end_tokens else "limit" if is_last else None,
+            "stop": "end" if is_end else "limit" if is_last else None,
         }
 
     def _room(self, setup: Setup) -> int:
@@ -181,7 +182,7 @@ class Writer:
         def rows(tokens: list[int]) -> list[Array]:
             return [self._rows.after(prompt, tuple(tokens)) for prompt in prompts]
 
-        task = Task(self.model, list(map(list, prompts)), chain, setup.seed)
+        task = Task(self.model, list(map(list, prompts)), chain, setup.seed, is_chat=setup.chat)
         return Loop(replace(task, max_tokens=max_tokens, phrases=phrases), rows=rows)
 
     def _labels(self, setup: Setup, tokens: Ids, whole: bool = False) -> Callable[[int], str]:

@@ -51,5 +51,5 @@ class CachePool:
             return self._kept.pop(index).caches
         # Another conversation, which begins in the same way and may yet go on.
         cache = self._kept[index].caches[MAIN]
-        pays = cache.can_rewind and shared * _COPYING_PAYS >= len(cache.ids)
+        pays = cache.reusable(prompt) * _COPYING_PAYS >= len(cache.ids)
         return {MAIN: cache.copy()} if pays else {}

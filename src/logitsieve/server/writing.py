@@ -40,8 +40,7 @@ def write(order: Order, pool: CachePool, send: Callable[[Part], None]) -> Steps:
     for index, task in enumerate(order.tasks):
         with pool.lent(task.prompts[0]) as caches:
             loop = Loop(task, caches)
-            cached = loop.reader.cache.reusable(task.prompts[0])
-            while not loop.finish_reason and loop.reader.read_part_of_prompt():
+            while not loop.finish_reason and loop.reader.prefill_chunk():
                 yield
             length = count = 0
             while True:
@@ -50,6 +49,7 @@ def write(order: Order, pool: CachePool, send: Callable[[Part], None]) -> Steps:
                 if loop.finish_reason or (order.body.stream and len(loop.text) > length):
                     scored = None if task.top is None else _scored(loop, count)
                     text, added = loop.text[length:], loop.count - count
+                    cached = loop.reader.cached_tokens
                     send(Part(index, text, scored, loop.finish_reason, added, cached))
                     length, count = len(loop.text), loop.count
                 if loop.finish_reason:
