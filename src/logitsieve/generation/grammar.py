@@ -9,7 +9,9 @@ import numpy as np
 
 from logitsieve.core.arrays import Array
 from logitsieve.generation.cache import shared_length
+from logitsieve.generation.grammar_tokenizer import plain_text_tokenizer
 from logitsieve.generation.model import Runner
+from logitsieve.generation.schemas import checked_schema
 from logitsieve.stages.parameters import brief
 from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_SCHEMA_BYTES, is_over
@@ -18,25 +20,30 @@ from logitsieve.support.limits import MAX_SCHEMA_BYTES, is_over
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def schema_rules(schema: Any) -> str:
+    """The schema as a grammar in llguidance's own form."""
+    if not isinstance(schema, Mapping):
+        raise TypeError(f"schema must be a JSON schema as a dict, not {brief(schema)}")
+    convert = require("llguidance", "hf").LLMatcher.grammar_from_json_schema
+    try:
+        text = json.dumps(dict(schema), allow_nan=False)
+        if is_over(text, MAX_SCHEMA_BYTES):
+            raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES:,} bytes")
+        return str(convert(json.dumps(checked_schema(json.loads(text))), defaults=_LAYOUT))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema cannot be used: {error}") from None
+
+
 class Grammar:
     """Like a cache, it is given the whole text each time, and rewinds as far as it must."""
 
     def __init__(self, model: Runner, schema: Any) -> None:
-        if not isinstance(schema, Mapping):
-            raise TypeError(f"schema must be a JSON schema as a dict, not {brief(schema)}")
-        llguidance = require("llguidance", "hf")
+        rules = schema_rules(schema)
         try:
-            text = json.dumps(dict(schema), allow_nan=False)
-            if is_over(text, MAX_SCHEMA_BYTES):
-                raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES:,} bytes")
-            rules = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"the schema cannot be used: {error}") from None
-        try:
-            tokenizer = model.grammar_tokenizer
+            tokenizer = plain_text_tokenizer(model)
         except ValueError as error:
             raise ValueError(f"a schema cannot be used with this tokenizer: {error}") from None
-        self._matcher = llguidance.LLMatcher(tokenizer, rules, log_level=0)
+        self._matcher = require("llguidance", "hf").LLMatcher(tokenizer, rules, log_level=0)
         self._tokens: list[int] = []
         self._words = -(-model.vocabulary // 32)
         self._check("cannot be used")
