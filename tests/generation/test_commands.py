@@ -25,10 +25,10 @@ class Slow(ls.Stage):
 
 @pytest.fixture
 def run(model_folder):
-    def call(command, *arguments, lines=None):
+    def call(command, *arguments, lines=None, piped=None):
         common = ["--model", model_folder, "--chain", LETTERS, "--seed", 7, "--max-tokens", 6]
         words = list(map(str, [command, *common, *arguments]))
-        text = None if lines is None else "".join(f"{line}\n" for line in lines)
+        text = piped if lines is None else "".join(f"{line}\n" for line in lines)
         return CliRunner().invoke(app, words, text, catch_exceptions=False)
 
     return call
@@ -80,6 +80,8 @@ def test_a_file_of_phrases_as_people_save_it(run, answer, tmp_path, form):
         ("--avoid-file", "word".encode("utf-16-le"), "save it as UTF-8"),
         ("--avoid-file", b'[["word", 0.5]]', "plain list of strings"),
         ("--avoid-file", b"x" * (2**23 + 1), "over the limit"),
+        ("--avoid-file", b"delve\nrealm\ttapestry", "line 2"),
+        ("--schema", b'{"city": "string"}', "would allow any JSON"),
         ("--schema", b"[]", "must hold a JSON schema"),
         ("--schema", b"{", "not valid JSON"),
         ("--schema", b"[" * 100_000, "not valid JSON"),
@@ -92,6 +94,22 @@ def test_a_bad_file_is_refused(run, tmp_path, flag, content, words):
     result = run("generate", "Hi", flag, tmp_path / "file")
     assert (result.exit_code, result.stdout) == (1, "")
     assert words in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("command", ["chat", "generate -", "explain -"])
+def test_a_pipe_must_be_utf_8(model_folder, command, encoding):
+    words = [*command.split(), "--model", model_folder]
+    result = CliRunner().invoke(app, words, "Caf\u00e9\r\nSo \u00e9\r\n".encode(encoding))
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "stdin is not UTF-8 text" in result.stderr
+
+
+def test_a_pipe_can_have_a_byte_order_mark_and_a_bad_line(run, answer):
+    assert run("generate", "-", piped="Hi".encode("utf-8-sig")).stdout == answer("Hi") + "\n"
+    result = run("chat", piped=b"Caf\xe9\nHi\n")
+    assert (result.exit_code, result.stdout.split()) == (1, [answer("Hi")])
+    assert "line 1 of stdin" in result.stderr
 
 
 def test_generate_says_what_it_could_not_do(run):

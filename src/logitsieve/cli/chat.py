@@ -1,6 +1,6 @@
 """`logitsieve chat`."""
 
-import io
+import codecs
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -11,6 +11,7 @@ from logitsieve.cli import constraints, options
 from logitsieve.cli.chain_source import ChosenChain
 from logitsieve.cli.conversation import COMMANDS, Conversation
 from logitsieve.cli.output import say
+from logitsieve.cli.text_input import decoded
 from logitsieve.generation.grammar import Grammar
 from logitsieve.generation.loading import load_runner
 from logitsieve.generation.phrases import avoided_phrases, stop_strings
@@ -67,9 +68,10 @@ def chat(
     if is_typed:
         say("Type a message, or /help. Ctrl+C stops a reply, and Ctrl+D ends the chat.")
     has_failed = False
-    for line in lines:
+    for number, line in enumerate(lines, 1):
         try:
-            conversation.take(line)
+            text = line if isinstance(line, str) else decoded(line, f"line {number} of stdin")
+            conversation.take(text)
         except EOFError:
             break
         except KeyboardInterrupt:
@@ -81,10 +83,12 @@ def chat(
         raise typer.Exit(1)
 
 
-def _piped_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):  # The error is then told for its own line.
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
-    return (line.rstrip("\r\n") for line in sys.stdin)
+def _piped_lines() -> Iterator[bytes]:
+    """They are decoded one by one, so that a bad line spoils only itself."""
+    for line in sys.stdin.buffer:
+        if b"\0" in line or line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            decoded(line, "stdin")  # It raises: in UTF-16, not even the lines can be told apart.
+        yield line.rstrip(b"\r\n")
 
 
 def _typed_lines() -> Iterator[str]:

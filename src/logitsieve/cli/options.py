@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from logitsieve.chain import Stage
+from logitsieve.cli.text_input import decoded
 from logitsieve.settings.engines import PROFILES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,7 +106,7 @@ def chosen_seed(seed: int | None) -> int:
 def read_prompt(prompt: str, settings: str | None) -> str:
     if prompt == settings == "-":
         raise ValueError("the prompt and --settings cannot both come from stdin")
-    return sys.stdin.read() if prompt == "-" else prompt
+    return decoded(sys.stdin.buffer.read(), "stdin") if prompt == "-" else prompt
 
 
 def load_plugins(paths: list[Path] | None) -> list[type[Stage]]:

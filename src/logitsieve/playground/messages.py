@@ -4,6 +4,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from logitsieve.generation.phrase_lists import read_phrase_list
+
 MAX_CHARACTERS, MAX_PROMPT_TOKENS, MAX_TOKENS = 32_000, 2048, 512
 
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
@@ -41,11 +43,14 @@ class Setup(BaseModel):
     """A phrase on each line."""
     model: Text | None = None
     """The one whose ids these are."""
-    tokens: Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS)] = ()
+    tokens: Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS, fail_fast=True)] = ()
 
     @property
     def phrases(self) -> list[str]:
-        return list(filter(None, map(str.strip, self.avoid.splitlines())))
+        try:
+            return read_phrase_list(self.avoid, "avoid")
+        except ValueError as error:
+            raise TextError(str(error)) from None
 
 
 class Export(Setup):
@@ -58,7 +63,7 @@ class Place(Setup):
 
     token: Token | None = None
     """The one that follows, if it is already chosen."""
-    masked: dict[int, list[Token]] = {}
+    masked: dict[int, Annotated[list[Token], Field(fail_fast=True)]] = {}
     """For the places where the text went back, the tokens that it did not take there."""
     word: Text = ""
     """One to report on."""
