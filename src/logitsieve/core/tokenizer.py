@@ -117,6 +117,17 @@ class TokenTexts:
     def _texts(self) -> Sequence[str]:
         return [self.text_of(token) for token in range(self.size)]
 
+    @functools.cached_property
+    def _by_last_character(self) -> Mapping[str, list[int]]:
+        tokens: dict[str, list[int]] = {}
+        for token, piece in enumerate(self._texts):
+            tokens.setdefault(piece[-1:], []).append(token)
+        return tokens
+
+    def _ending_with(self, text: str) -> list[int]:
+        pieces, candidates = self._texts, self._by_last_character.get(text[-1], ())
+        return [token for token in candidates if pieces[token].endswith(text)]
+
     def spellings(self, word: str) -> list[Phrase]:
         forms = [word] if word[0].isspace() else [word, f" {word}"]
         found: list[Phrase] = [tuple(ids) for form in forms if (ids := self.encode(form))]
@@ -138,13 +149,12 @@ class TokenTexts:
     def _find_breakers(self, text: str) -> list[Phrase]:
         if len(text.encode(errors="replace")) > MAX_BREAKER_BYTES:
             raise ValueError(f"DRY: a breaker is limited to {MAX_BREAKER_BYTES} bytes: {text!r}")
-        rests = {text[:cut]: self._continuation(text[cut:]) for cut in range(1, len(text))}
-        starts, found = tuple(rests), list[Phrase]()
-        for token, piece in enumerate(self._texts):
-            if text in piece:
-                found.append(token)
-            elif piece.endswith(starts):
-                found += [(token, *rests[start]) for start in starts if piece.endswith(start)]
+        pieces = self._texts
+        found: list[Phrase] = [token for token, piece in enumerate(pieces) if text in piece]
+        for cut in range(1, len(text)):
+            if firsts := [t for t in self._ending_with(text[:cut]) if text not in pieces[t]]:
+                rest = self._continuation(text[cut:])
+                found += [(token, *rest) for token in firsts]
         return found if text.isascii() else found + self._breakers_in_bytes(text)
 
     def _breakers_in_bytes(self, text: str) -> list[Phrase]:
@@ -156,7 +166,7 @@ class TokenTexts:
             for cut in range(1, len(ids))
             if self.text_of(ids[cut]).startswith(_BROKEN)
         )
-        firsts = [t for t, piece in enumerate(self._texts) if piece.endswith(_BROKEN)] * bool(rests)
+        firsts = self._ending_with(_BROKEN)
         return [
             (first, *rest)
             for rest in rests

@@ -9,6 +9,7 @@ from logitsieve.chain import Chain, Stage, literal
 from logitsieve.core.plan import plan_for
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining.tables import quoted
+from logitsieve.generation.limited_texts import LimitedTexts
 from logitsieve.generation.model import Runner
 from logitsieve.playground.messages import NotReadyError, StageError
 from logitsieve.stages.edit import Allow, LogitBias
@@ -32,10 +33,10 @@ class PageChain:
 
     def runnable(self) -> Chain:
         assert self._model is not None
-        stages = []
+        stages, texts = [], LimitedTexts(self._model.texts)
         for place, stage in enumerate(self.chain()):
             with _blaming(place):
-                stages.append(resolved := self._model.texts.resolve(stage))
+                stages.append(resolved := texts.resolve(stage))
                 plan_for(resolved).check_ids(self._model.vocabulary)
         return Chain(stages)
 

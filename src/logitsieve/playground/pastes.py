@@ -7,6 +7,7 @@ from typing import Any
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.core.tokenizer import named_texts
+from logitsieve.generation.limited_texts import LimitedTexts
 from logitsieve.generation.model import Runner
 from logitsieve.playground.chains import PageChain
 from logitsieve.playground.messages import NotReadyError, Paste, StageError
@@ -55,7 +56,7 @@ def _read_settings(paste: Paste, model: Runner | None) -> Json:
     source = usual if usual and not engine else read_source(paste.text, engine)
     if model and not any(layer.end_tokens for layer in source.layers()):
         source.end_tokens = model.end_tokens
-    settings = build(source, engine, None, model and model.texts)
+    settings = build(source, engine, None, model and LimitedTexts(model.texts))
     found = {
         "engine": engine,
         "usual_engine": usual and usual.engine,

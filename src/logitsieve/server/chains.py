@@ -1,10 +1,14 @@
 """Which chain a request runs, and which of its fields that leaves unused."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain
+from logitsieve.core.plan import plan_for
+from logitsieve.generation.limited_texts import LimitedTexts
 from logitsieve.generation.model import Runner
+from logitsieve.server import limits
 from logitsieve.server.errors import ApiError
 from logitsieve.settings.assembly import why_unused
 from logitsieve.settings.engines import native_name
@@ -12,10 +16,9 @@ from logitsieve.settings.engines.llama import LLAMA_CPP
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.profile import ANY
 from logitsieve.settings.readers.source import Format, Source
-from logitsieve.settings.settings import build, provenance
-from logitsieve.settings.values import MAX_BREAKERS
-from logitsieve.stages.history import DRY
+from logitsieve.settings.settings import build, chain_of, provenance
 from logitsieve.stages.parameters import brief
+from logitsieve.support.limits import is_over
 from logitsieve.syntax import parse
 
 _ALL_OFF = {
@@ -53,31 +56,36 @@ def _why_unknown(name: str) -> str:
 
 
 def _from_text(model: Runner, text: str) -> Choice:
+    if is_over(text, limits.MAX_CHAIN_BYTES):
+        raise limits.exceeded("chain", limits.MAX_CHAIN_BYTES, "bytes of chain text")
     try:
         shown = parse(text)  # With no plugin's stages: those are for the server's own chain.
-        breakers = {one for stage in shown if isinstance(stage, DRY) for one in stage.breakers}
-        if sum(isinstance(one, str) for one in breakers) > MAX_BREAKERS:  # Each is slow to find.
-            raise ValueError(f"a request is limited to {MAX_BREAKERS} breakers that are text")
-        return Choice(shown, model.texts.resolve(shown))
+        _check_stages(shown, "chain")
+        return Choice(shown, LimitedTexts(model.texts).resolve(shown))
     except (ValueError, TypeError) as error:
         raise ApiError(f"chain: {error}", "chain") from None
 
 
 def _from_fields(model: Runner, fields: Mapping[str, Any]) -> tuple[Choice, dict[str, str]]:
+    sizes = {name: len(json.dumps(value)) for name, value in fields.items()}
+    if sum(sizes.values()) > limits.MAX_SAMPLING_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise limits.exceeded(largest, limits.MAX_SAMPLING_BYTES, "bytes of sampling fields")
     _check_biases(fields.get("logit_bias"), model.vocabulary)
     source = Source(Format.REQUEST, entries=_ALL_OFF | dict(fields), end_tokens=model.end_tokens)
     try:
-        settings = build(source, LLAMA_CPP.name, None, model.texts)
+        settings = build(source, LLAMA_CPP.name, None, LimitedTexts(model.texts))
     except ValueError as error:
         name = str(error).partition(" ")[0]
         raise ApiError(str(error), name if name in fields else None) from None
+    _check_stages(chain_of(settings), "samplers")
     unused = {}
     for finding in settings.findings:
         name = finding.setting
         if finding.topic == Topic.OUT_OF_RANGE and finding.message not in _TOLERATED:
             setting = LLAMA_CPP.settings[name]
-            limits = setting.honoured if setting.clamp == ANY else setting.clamp
-            raise ApiError(f"{name} must be {limits}, not {brief(fields[name])}", name)
+            bounds = setting.honoured if setting.clamp == ANY else setting.clamp
+            raise ApiError(f"{name} must be {bounds}, not {brief(fields[name])}", name)
         if finding.topic in (Topic.LEFT_OUT, Topic.UNREAD):
             raise ApiError(str(finding), name)
         if finding.topic == Topic.UNKNOWN:
@@ -88,6 +96,19 @@ def _from_fields(model: Runner, fields: Mapping[str, Any]) -> tuple[Choice, dict
         if why not in (None, _TURNED_OFF) and fields[name] not in ({}, []):
             unused[name] = str(why)
     return Choice(Chain(step.stage for step in steps), settings.chain), dict(sorted(unused.items()))
+
+
+def _check_stages(chain: Chain, param: str) -> None:
+    if len(chain) > limits.MAX_STAGES:
+        raise limits.exceeded(param, limits.MAX_STAGES, "stages")
+
+
+def check_mixture(chain: Chain) -> None:
+    """For `logprobs`, the chain runs once for each way in which its XTC stages can fire."""
+    coins = sum(0 < chance < 1 for chance in plan_for(chain).chances)
+    if len(chain) * 2**coins > limits.MAX_MIXTURE_STAGES:
+        most = limits.MAX_MIXTURE_STAGES // 2**coins
+        raise limits.exceeded("logprobs", most, f"stages if it has logprobs and {coins} XTC stages")
 
 
 def _check_biases(biases: Any, vocabulary: int) -> None:

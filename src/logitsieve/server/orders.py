@@ -10,9 +10,11 @@ from logitsieve.generation.grammar import Grammar
 from logitsieve.generation.model import Runner
 from logitsieve.generation.phrases import avoided_phrases, read_strings, stop_strings
 from logitsieve.generation.task import Draft, Task, checked_chain
-from logitsieve.server.chains import Choice, choose_chain
+from logitsieve.server.chains import Choice, check_mixture, choose_chain
 from logitsieve.server.errors import ApiError, as_api_error
-from logitsieve.server.requests import MAX_CHOICES, ChatBody, CompletionBody
+from logitsieve.server.limits import MAX_CHOICES
+from logitsieve.server.requests import ChatBody, CompletionBody
+from logitsieve.server.schema_trial import check_cost
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route.
 _T = TypeVar("_T")
@@ -44,6 +46,8 @@ class Order:
 def make_order(setup: Setup, body: ChatBody | CompletionBody) -> Order:
     model, copies = setup.model, body.n or 1
     choice, unused = choose_chain(model, body.chain, setup.choice, body.extras)
+    if body.top is not None and choice is not setup.choice:
+        check_mixture(choice.chain)
     negative = setup.negative_prompt if body.negative_prompt is None else body.negative_prompt
     if not plan_for(choice.chain).needs_negative:
         negative = None
@@ -72,6 +76,8 @@ def make_order(setup: Setup, body: ChatBody | CompletionBody) -> Order:
         others.append(_about("negative_prompt", model.encode, against, "negative prompt"))
 
     schema = body.response_format.wanted() if body.response_format else None
+    if schema is not None:
+        _about("response_format", check_cost, schema)
     phrases = setup.avoid + _about("avoid", read_strings, "avoid", body.avoid)
     task = Task(
         model,

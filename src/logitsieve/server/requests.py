@@ -1,13 +1,23 @@
 """The bodies of requests. Sampling fields and unknown ones are left in `model_extra`."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
+from logitsieve.generation.schemas import WRAPPER_FIELDS
+from logitsieve.server import limits
 from logitsieve.server.errors import ApiError, unsupported
 from logitsieve.settings.readers.fields import CONSTRAINTS
 
-MAX_CHOICES = 128
+_T = TypeVar("_T")
+# By default pydantic builds an error for every bad item.
+_List = Annotated[list[_T], Field(fail_fast=True)]
+# Each of these takes a byte or two to send and hundreds to hold, so they are counted unparsed.
+_TOO_MANY_NODES = re.compile(
+    rb'(?:(?:[^"\[{:]++|"(?:[^"\\]++|\\.)*+")*+[\[{:]){%d}+' % (limits.MAX_JSON_NODES + 1)
+)
 
 # What asks for a reply that we cannot write, and the values with which it asks for nothing.
 _LACKING: dict[str, list[Any]] = {
@@ -33,7 +43,7 @@ class _Part(_Body):
 
 class _Message(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] | None = None
+    content: str | _List[_Part] | None = None
     name: str | None = None
 
     def plain(self, param: str) -> dict[str, str]:
@@ -74,7 +84,11 @@ class _Format(_JsonSchema):
             return None
         if self.type == "json_schema" and self.json_schema is None and self.shape is None:
             raise ApiError("response_format has no json_schema", "response_format.json_schema")
-        shape = (self.json_schema or self).shape
+        inner = self.json_schema or self
+        shape = self.shape if inner.shape is None else inner.shape
+        extras = inner.model_extra or {}
+        if shape is None and inner is not self and extras.keys() - WRAPPER_FIELDS:
+            return extras  # The schema came without its wrapper.
         return {"type": "object"} if shape is None else shape
 
 
@@ -84,24 +98,33 @@ class _StreamOptions(_Body):
 
 class Body(_Body):
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     max_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
-    stop: str | list[str] | None = None
+    stop: str | _List[str] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     response_format: _Format | None = None
     chain: str | None = None
-    avoid: str | list[str] | None = None
+    avoid: str | _List[str] | None = None
     negative_prompt: str | None = None
 
     @classmethod
     def read(cls, data: bytes) -> Self:
+        if _TOO_MANY_NODES.match(data):
+            raise limits.exceeded(None, limits.MAX_JSON_NODES, "JSON lists, objects and keys")
         try:
-            body = cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+            # Given the bytes, pydantic would copy the input into each error, and for each union.
+            body = cls.model_validate(from_json(data.removeprefix(b"\xef\xbb\xbf")))
         except ValidationError as error:
             raise _first_mistake(error) from None
+        except ValueError as error:
+            raise ApiError(f"the request: Invalid JSON: {error}") from None
+        if len(body.extras) > limits.MAX_EXTRA_FIELDS:
+            raise limits.exceeded(None, limits.MAX_EXTRA_FIELDS, "sampling and unknown fields")
+        limits.check_strings("stop", body.stop, limits.MAX_STOPS)
+        limits.check_strings("avoid", body.avoid, limits.MAX_PHRASES)
         for name, value in body.extras.items():
             is_asked = value or (value == {} and name == "web_search_options")
             if name in _LACKING and is_asked and value not in _LACKING[name]:
@@ -116,7 +139,7 @@ class Body(_Body):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[_List[_Message], Field(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -132,7 +155,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[int] | list[list[int]] | None
+    prompt: str | _List[str] | _List[int] | _List[_List[int]] | None
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool | None = None
 
@@ -153,7 +176,11 @@ def _first_mistake(error: ValidationError) -> ApiError:
     mistakes = error.errors(include_input=False, include_url=False)
     field = mistakes[0]["loc"][:1]
     # Of a field's several forms, the one that got furthest is the one that was meant.
-    mistake = max((one for one in mistakes if one["loc"][:1] == field), key=lambda m: len(m["loc"]))
+    mistake = max(
+        (one for one in mistakes if one["loc"][:1] == field),
+        key=lambda one: (len(one["loc"]), [step for step in one["loc"] if isinstance(step, int)]),
+    )
     steps = [s for s in mistake["loc"] if isinstance(s, int) or (s.isidentifier() and s != "str")]
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
-    return ApiError(f"{param or 'the request'}: {mistake['msg']}", param or None)
+    message = "Input should be an object" if mistake["type"] == "model_type" else mistake["msg"]
+    return ApiError(f"{param or 'the request'}: {message}", param or None)

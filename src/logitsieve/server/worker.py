@@ -1,6 +1,7 @@
-"""The one thread that runs the model. Requests take turns on it, a step each."""
+"""The one thread that runs the model. Requests share its time equally, a step at a time."""
 
 import threading
+import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ class Place:
     end: Callable[[Exception | None], None]
     """Is told once that there will be no more, and of any error."""
     steps: Steps | None = None
+    seconds: float = 0.0
+    """How long its steps have taken, counted from where the others stood when it joined."""
 
 
 class Worker(threading.Thread):
@@ -64,10 +67,14 @@ class Worker(threading.Thread):
             for place in running.keys() - ready.keys():
                 running.pop(place).close()
             for place, steps in ready.items():
-                if len(running) < MAX_RUNNING:
-                    running.setdefault(place, steps)
-            for place, steps in running.items():
-                self._step(place, steps)
+                if len(running) < MAX_RUNNING and place not in running:
+                    place.seconds = min((other.seconds for other in running), default=0.0)
+                    running[place] = steps
+            if running:  # In plain turns, a request with slow steps would set everyone's pace.
+                place = min(running, key=lambda one: one.seconds)
+                started = time.perf_counter()
+                self._step(place, running[place])
+                place.seconds += time.perf_counter() - started
 
     def _ready(self) -> dict[Place, Steps]:
         return {place: place.steps for place in self._places if place.steps}
