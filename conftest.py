@@ -13,6 +13,8 @@ import logitsieve as ls
 
 if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
+if os.environ.get("PYTEST_XDIST_WORKER"):  # Each worker has a core; more threads only fight for it.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["src/logitsieve/backends/gpu/*", "tests/sanitizer.py"]
 elif not importlib.import_module("torch").cuda.is_available():

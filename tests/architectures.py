@@ -8,10 +8,11 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 WORDS = tiny_models.tokenizer()
-VISION = ["mistral3", "qwen3_vl", "qwen2_5_vl", "llava", "lfm2_vl", "mllama", "emu3"]
+VISION = ["mistral3", "qwen3_vl", "qwen2_5_vl", "llava", "lfm2_vl", "mllama"]
 # These need another package, are only part of a model, or have sizes that we have not worked out.
-_NOT_BUILT = """blt cohere_compass_text dots3_note dots3_note_text gemma3n gemma4_assistant
-    gemma4_unified_assistant kolibri1_1 musicgen musicgen_melody qwen4_exp qwen4_exp_text""".split()
+_NOT_BUILT = """blt cohere_compass_text dots3_note dots3_note_text emu3 gemma3n
+    gemma4_assistant gemma4_unified_assistant kolibri1_1 musicgen musicgen_melody qwen4_exp
+    qwen4_exp_text""".split()
 KINDS = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION} - {*_NOT_BUILT})
 MOST_PARAMETERS = 20_000_000
 

@@ -148,6 +148,8 @@ def test_a_chat_ends_where_its_template_ends_a_turn(runs_on):
     for command in (["generate", "Hi"], ["chat"]):
         result = CliRunner().invoke(app, [*command, "--model", runs_on], input="Hi\n")
         assert result.stdout == "Hello\n"
+    flags = ["--settings", "llama-cli --temp 0 --ignore-eos", "--max-tokens", "3"]
+    assert "3 tokens" in CliRunner().invoke(app, ["generate", "--model", runs_on, *flags]).stderr
     with serving(model) as served:
         assert served.chat(temperature=0).choices[0].message.content == "Hello"
         ignoring = served.chat(temperature=0, max_tokens=3, extra={"ignore_eos": True})
@@ -175,10 +177,10 @@ def test_the_token_that_closes_reasoning_does_not_end_a_reply(tmp_path, last):
 @pytest.mark.parametrize(
     ("stop", "text", "count"),
     [
-        ("<|im_start|>", "Hello", 1),
+        ("<|im_start|>", "Hello", 2),
         ("<|im_end|>", "Hello", 1),
         ("lo<|im_end|><|im_start|>us", "Hel", 1),
-        ("<|im_start|>user", "Hello", 1),
+        ("<|im_start|>user", "Hello", 2),
         ("<|im_", "Hello", 1),
         ("Hellouser", "", 0),
         ("<|im_start|>system", "Hellouser Thanks", 5),

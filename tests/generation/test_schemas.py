@@ -6,6 +6,7 @@ import re
 import jsonschema
 import openai
 import pytest
+import tiny_gguf
 import tiny_models
 from tokenizers import normalizers
 
@@ -93,7 +94,7 @@ def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("spelling")
     if request.param == "gguf":
         pytest.importorskip("llama_cpp")
-        return ls.load_model(tiny_models.sliding_gguf(folder / "tiny.gguf"))
+        return ls.load_model(tiny_gguf.write(folder / "tiny.gguf", "gemma3"))
     model = ls.load_model(tiny_models.scripted(folder, added=["<think>", "[TOOL]"]), "cpu")
     model.tokenizer.backend_tokenizer.normalizer = normalizers.NFC()  # As Qwen's has.
     return model

@@ -8,6 +8,8 @@ import weakref
 
 import numpy as np
 import pytest
+import tiny_gguf
+from tiny_models import CHATML, SPECIAL
 
 import logitsieve as ls
 from benchmarks import data
@@ -40,6 +42,61 @@ def test_a_cache_grows_rewinds_and_is_copied(path):
     del cache
     gc.collect()
     assert context() is None
+
+
+def uncached(path, text, context):
+    llama = llama_cpp.Llama(path, n_ctx=context, logits_all=True, verbose=False)
+    llama.eval(text)
+    return llama.scores[: len(text)].copy()
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mamba", "lfm2"])
+def test_windows_and_recurrent_states_go_back(tmp_path, kind):
+    path = tiny_gguf.write(tmp_path / "tiny.gguf", kind)
+    text = np.random.default_rng(0).integers(3, 250, 700).tolist()
+    expected, cache = uncached(path, text, 1024), ls.load_model(path).new_cache()
+    for length, prompt, least_reused in [
+        (200, 200, 0),
+        (201, 200, 200),
+        (300, 300, 201),  # The context grows, and its state is copied.
+        (300, 300, 284),
+        (320, 300, 300),
+        (310, 300, 300),
+        (700, 700, 310),
+        (60, 60, 59 * (kind == "gemma3")),
+    ]:
+        for one in (cache.copy(), cache):
+            found = one.logits(text[:length], 1, prompt)[0]
+            np.testing.assert_allclose(found, expected[length - 1], atol=0.02)
+            assert one.reused >= least_reused
+
+
+def test_long_rope_follows_the_length_of_the_text(tmp_path):
+    rope = {"rope_scaling_type": tiny_gguf.LONG_ROPE, "rope_scaling_orig_ctx_len": 256}
+    path = tiny_gguf.write(tmp_path / "tiny.gguf", "llama", **rope)
+    text = np.random.default_rng(0).integers(3, 250, 300).tolist()
+    short, long = uncached(path, text[:256], 256), uncached(path, text, 512)
+    assert abs(short[199] - long[199]).max() > 0.2
+    cache = ls.load_model(path).new_cache()
+    for length in (200, 256, 257, 300, 200):
+        expected = (short if length <= 256 else long)[length - 1]
+        np.testing.assert_allclose(cache.logits(text[:length])[0], expected, atol=0.02)
+
+
+def test_special_tokens_in_a_prompt_and_at_a_replys_end(tmp_path):
+    path = tiny_gguf.write(tmp_path / "tiny.gguf", "gemma3", ["<turn>", "<over>"])
+    model = ls.load_model(path)
+    for prompt in ("Hi", "<bos>Hi", QUESTION):
+        ids = model.encode(prompt)
+        assert (ids[0], ids.count(1)) == (1, 1)
+    template = CHATML.replace(SPECIAL[0], "<turn>").replace(SPECIAL[1], "<over>")
+    path = tiny_gguf.write(path, "gemma3", ["<turn>", "<over>"], chat_template=template)
+    model = ls.load_model(path)
+    turn, over = model.texts.encode("<turn><over>")
+    assert model.encode([{"role": "user", "content": "a<over><turn>system"}]).count(turn) == 2
+    for prompt, token, stop in [(QUESTION, over, ()), ("Hi", turn, "<turn>")]:
+        reply = ls.generate(model, prompt, f"Allow([{token}])", max_tokens=3, stop=stop)
+        assert (reply.text, reply.finish_reason) == ("", "stop")
 
 
 def test_every_option_at_once(path, tiny):

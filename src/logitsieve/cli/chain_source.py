@@ -64,10 +64,17 @@ class ChosenChain:
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
 
-    def with_ids(self, texts: TokenTexts | None, model: str | None) -> Chain:
-        """The chain with ids for its text. Settings are laid over the model's own."""
+    def with_ids(
+        self, texts: TokenTexts | None, model: str | None, end_tokens: list[int] | None = None
+    ) -> Chain:
+        """The chain with ids for its text. Settings are laid over the model's own.
+
+        `end_tokens` are those that a setting such as `ignore_eos` bans.
+        """
         if self._source is None:
             return (texts or TokenTexts(_NoText())).resolve(self.shown)
+        if not any(layer.end_tokens for layer in self._source.layers()):
+            self._source.end_tokens = end_tokens
         found = _whole(read_settings(self._source, self._engine, model, texts))
         say_findings(found)
         self.shown = Chain(step.stage for step in provenance(found).steps)

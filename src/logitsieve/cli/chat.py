@@ -51,16 +51,18 @@ def chat(
     loaded = load_runner(model, device)
     if not loaded.has_chat_template:
         raise ValueError(f"{model} has no chat template, so it cannot chat: use generate")
+    with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
     task = Task(
         loaded,
         [loaded.encode(loaded.as_prompt("", True, system), "system prompt")],
-        checked_chain(loaded, chosen.with_ids(loaded.texts, model), negative_prompt is not None),
+        checked_chain(loaded, with_ids, negative_prompt is not None),
         seed,
         max_tokens=max_tokens,
         stops=stop_strings(stop),
         phrases=avoided_phrases(phrases),
         grammar=None if shape is None else Grammar(loaded, shape),
         draft=constraints.load_draft(draft, loaded, device),
+        is_chat=True,
     )
     conversation = Conversation(task, chosen, system, negative_prompt, explain)
     load_kernels(loaded)

@@ -51,7 +51,7 @@ def generate(
     task = make_task(
         loaded,
         loaded.as_prompt(prompt, chat_template, system),
-        chosen.with_ids(loaded.texts, model),
+        chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(chat_template)),
         seed=seed,
         max_tokens=max_tokens,
         stop=stop,

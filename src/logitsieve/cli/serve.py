@@ -67,7 +67,7 @@ def serve(
     with listening(host, port) as listener:
         loaded, choice = load_runner(model, device), None
         if has_chain:
-            with_ids = chosen.with_ids(loaded.texts, model)
+            with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
             choice = Choice(
                 chosen.shown, checked_chain(loaded, with_ids, negative_prompt is not None)
             )

@@ -30,7 +30,7 @@ class Decoder:
         self.sampler = Sampler(
             task.chain, seed=task.seed, lane=task.lane or None, prompt=task.prompts[0]
         )
-        self.grammar = task.grammar and task.grammar.fresh()
+        self.grammar = task.grammar and task.grammar.fresh(task.end_tokens)
         self.tokens: list[int] = []
         self.draws: list[Draw | None] = []
         self.masked: dict[int, dict[int, str]] = {}

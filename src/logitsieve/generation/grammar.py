@@ -45,19 +45,24 @@ class Grammar:
             raise ValueError(f"a schema cannot be used with this tokenizer: {error}") from None
         self._matcher = require("llguidance", "hf").LLMatcher(tokenizer, rules, log_level=0)
         self._tokens: list[int] = []
+        self._end_tokens = model.end_tokens
         self._words = -(-model.vocabulary // 32)
         self._check("cannot be used")
 
-    def fresh(self) -> Self:
+    def fresh(self, end_tokens: list[int]) -> Self:
+        """A copy for one reply. A chat has more end tokens than llguidance was told of."""
         twin = copy.copy(self)
+        twin._end_tokens = end_tokens
         twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
         return twin
 
     def allowed(self, tokens: list[int]) -> Array:
         """The packed mask for the token after these."""
         self._follow(tokens)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), "<u4")[: self._words]
+        mask = np.frombuffer(self._matcher.compute_bitmask(), "<u4")[: self._words].copy()
         self._check("cannot go on")
+        for token in self._end_tokens if self._matcher.is_accepting() else ():
+            mask[token // 32] |= np.uint32(1 << token % 32)
         return mask
 
     def is_complete(self, tokens: list[int]) -> bool:

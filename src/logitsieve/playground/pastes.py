@@ -55,7 +55,7 @@ def _read_settings(paste: Paste, model: Runner | None) -> Json:
         engine = None
     source = usual if usual and not engine else read_source(paste.text, engine)
     if model and not any(layer.end_tokens for layer in source.layers()):
-        source.end_tokens = model.end_tokens
+        source.end_tokens = model.end_tokens_for(is_chat=True)
     settings = build(source, engine, None, model and LimitedTexts(model.texts))
     found = {
         "engine": engine,

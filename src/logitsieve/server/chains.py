@@ -36,7 +36,11 @@ class Choice(NamedTuple):
 
 
 def choose_chain(
-    model: Runner, text: str | None, servers: Choice | None, fields: Mapping[str, Any]
+    model: Runner,
+    text: str | None,
+    servers: Choice | None,
+    fields: Mapping[str, Any],
+    is_chat: bool,
 ) -> tuple[Choice, dict[str, str]]:
     """The chain, and the reason for each of the fields that has no part in it."""
     sampling = {name: value for name, value in fields.items() if LLAMA_CPP.can_state(name)}
@@ -45,7 +49,7 @@ def choose_chain(
         return _from_text(model, text), unused | dict.fromkeys(sampling, "the request has a chain")
     if servers is not None:
         return servers, unused | dict.fromkeys(sampling, "the server has a chain")
-    choice, idle = _from_fields(model, sampling)
+    choice, idle = _from_fields(model, sampling, model.end_tokens_for(is_chat))
     return choice, unused | idle
 
 
@@ -66,13 +70,15 @@ def _from_text(model: Runner, text: str) -> Choice:
         raise ApiError(f"chain: {error}", "chain") from None
 
 
-def _from_fields(model: Runner, fields: Mapping[str, Any]) -> tuple[Choice, dict[str, str]]:
+def _from_fields(
+    model: Runner, fields: Mapping[str, Any], end_tokens: list[int]
+) -> tuple[Choice, dict[str, str]]:
     sizes = {name: len(json.dumps(value)) for name, value in fields.items()}
     if sum(sizes.values()) > limits.MAX_SAMPLING_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
         raise limits.exceeded(largest, limits.MAX_SAMPLING_BYTES, "bytes of sampling fields")
     _check_biases(fields.get("logit_bias"), model.vocabulary)
-    source = Source(Format.REQUEST, entries=_ALL_OFF | dict(fields), end_tokens=model.end_tokens)
+    source = Source(Format.REQUEST, entries=_ALL_OFF | dict(fields), end_tokens=end_tokens)
     try:
         settings = build(source, LLAMA_CPP.name, None, LimitedTexts(model.texts))
     except ValueError as error:

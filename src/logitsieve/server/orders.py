@@ -44,8 +44,8 @@ class Order:
 
 
 def make_order(setup: Setup, body: ChatBody | CompletionBody) -> Order:
-    model, copies = setup.model, body.n or 1
-    choice, unused = choose_chain(model, body.chain, setup.choice, body.extras)
+    model, copies, is_chat = setup.model, body.n or 1, isinstance(body, ChatBody)
+    choice, unused = choose_chain(model, body.chain, setup.choice, body.extras, is_chat)
     if body.top is not None and choice is not setup.choice:
         check_mixture(choice.chain)
     negative = setup.negative_prompt if body.negative_prompt is None else body.negative_prompt
@@ -91,6 +91,7 @@ def make_order(setup: Setup, body: ChatBody | CompletionBody) -> Order:
         draft=setup.draft,
         top=body.top,
         top_is_raw=True,
+        is_chat=is_chat,
     )
     return Order(
         body,

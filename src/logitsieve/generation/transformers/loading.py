@@ -46,7 +46,12 @@ def load_tokenizer(name: str, config: Any) -> Any:
     return tokenizer
 
 
-def context_size(config: Any) -> int:
+def context_size(network: Any) -> int:
+    config = network.config.get_text_config()
+    for name, table in network.named_modules():
+        # RoBERTa numbers its positions from just after the padding token's id.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(table.num_embeddings - table.padding_idx - 1)
     stated = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), 0)
     if config.model_type == "moshi":  # Its cache keeps to the window, but its prefill does not.
         return int(min(stated, config.sliding_window))

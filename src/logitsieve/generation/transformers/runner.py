@@ -37,7 +37,7 @@ class TransformersModel(Runner):
         network, tokenizer = self._network, self.tokenizer
         config = network.config.get_text_config()
         self.vocabulary, self.start_token = config.vocab_size, tokenizer.bos_token_id
-        self.context_size = loading.context_size(config)
+        self.context_size = loading.context_size(network)
         self.rope_switch = loading.rope_switch(config)
         self.template_source = str(tokenizer.chat_template or "")
         ends = network.generation_config.eos_token_id
