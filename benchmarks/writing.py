@@ -77,7 +77,7 @@ def loop() -> None:
         kind = type(model.new_cache())
 
         def write(**options: Any) -> tuple[float, float, int]:
-            with _spent_in(kind, "_read") as passes:
+            with _spent_in(kind, "_forward") as passes:
                 replies = (
                     ls.generate(model, _asking(f"Write about {one}."), CHAIN, 7, TOKENS, **options)
                     for one in STORIES

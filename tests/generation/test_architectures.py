@@ -112,7 +112,7 @@ def test_going_back_for_a_phrase_does_not_run_the_prompt_again(tmp_path, kind, m
     architectures.build(tmp_path, kind)
     model = ls.load_model(tmp_path)
     model_runs.clear()
-    chain, avoid = f"{LETTERS} | Temperature(99)", [f"*a{letter}*" for letter in "abcd"]
+    chain, avoid = f"{LETTERS} | Temperature(99)", [f"*{a}{b}*" for a in "ab" for b in "abcd"]
     assert "ab" not in ls.generate(model, "Prompt. " * 12, chain, 1, 100, avoid=avoid).text
     assert len(model_runs) > 102
     assert max(map(len, model_runs[1:])) <= 33

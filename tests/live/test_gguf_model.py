@@ -63,7 +63,7 @@ def test_windows_and_recurrent_states_go_back(tmp_path, kind):
         (320, 300, 300),
         (310, 300, 300),
         (700, 700, 310),
-        (60, 60, 59 * (kind == "gemma3")),
+        (60, 60, 0),  # llama.cpp has written over the cells that left the window.
     ]:
         for one in (cache.copy(), cache):
             found = one.logits(text[:length], 1, prompt)[0]

@@ -44,7 +44,7 @@ def chat(
     if settings == "-":
         raise ValueError("the messages and --settings cannot both come from stdin")
     is_typed = sys.stdin.isatty()
-    lines = _typed_lines() if is_typed else _piped_lines()
+    lines: Iterator[str | bytes] = _typed_lines() if is_typed else _piped_lines()
     chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
     phrases, shape = constraints.read_phrases(avoid, avoid_files), constraints.read_schema(schema)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import io
+import logging
 import os
 import re
 import sys
@@ -45,6 +46,8 @@ class GgufModel(Runner):
                 )
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"llama.cpp cannot load the model {path!r}") from error
+        # It takes llama.cpp's remarks on each new context for errors. Real ones raise here.
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         weakref.finalize(self.llama, _close, weakref.ref(self.llama))
         self.name, self.tokenizer, metadata = path, Tokenizer(self.llama), self.llama.metadata
         self._words = llama_cpp.llama_model_get_vocab(self.llama.model)
