@@ -43,6 +43,7 @@ def test_it_scores_a_rollout_as_it_was_drawn(chain, seed):
     draws, rows = rollout(logits, chain, negative, **given)
     tokens = [one.token for one in draws] + [-1] * (T - len(draws))
     tosses = any(isinstance(stage, ls.XTC) and 0 < stage.probability < 1 for stage in chain)
+    mixed = [row[one.token] for row, one in zip(rows, draws, strict=True)]
     for kept in (None, [one.kept for one in draws] + [None] * (T - len(draws))):
         try:
             found = ls.score(logits, tokens, chain, kept=kept, negative=negative, **given)
@@ -52,10 +53,12 @@ def test_it_scores_a_rollout_as_it_was_drawn(chain, seed):
         numbers = np.array([found.logprob, found.raw_logprob, found.entropy])
         assert not numbers[:, len(draws) :].any()
         assert np.isfinite(numbers).all()
+        logprobs = mixed if tosses and not kept else [one.logprob for one in draws]
+        expected = [logprobs, [one.raw_logprob for one in draws]]
         if not (kept and tosses):
-            expected = [[one.logprob for one in draws], [one.raw_logprob for one in draws]]
             expected.append(entropy_of(rows))
-            np.testing.assert_allclose(numbers[:, : len(draws)], expected, rtol=1e-7, atol=1e-7)
+        found = numbers[: len(expected), : len(draws)]
+        np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -234,3 +237,34 @@ def test_padding_is_neither_read_nor_remembered():
     ]
     assert ls.score(np.zeros((0, 2, V)), np.zeros((0, 2), int), "").entropy.shape == (0, 2)
     assert ls.score(np.zeros((0, V)), [], "", kept=[], raw=False).raw_logprob is None
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        "XTC(0.1, 0.5)",
+        "XTC(0.1, 0.4) | TopK(3) | XTC(0.3, 0.5) | Temperature(0.7)",
+        "XTC(0.1, 0.5) | Mirostat(3)",
+    ],
+)
+def test_with_kept_a_draw_has_the_logprobs_of_its_outcome(chain, backend):
+    logits = np.log(np.tile(np.float32([0.4, 0.3, 0.15, 0.1, 0.05]), (7, 1)))
+    logits[6] = np.nan
+    chains, given = [chain] * 5 + ["TopK(2)", chain], {"backend": backend, "on_invalid": "flag"}
+    mixed = ls.draw(logits, chains, seed=2, top=3, **given)
+    rows = ls.logprobs(logits[:6], chains[:6])
+    np.testing.assert_allclose(mixed.logprob[:6], rows[range(6), mixed.token[:6]], atol=1e-5)
+    for drawn in (
+        ls.draw(logits, chains, seed=2, top=3, kept=True, **given),
+        ls.Sampler(chains, seed=2, **given).draw(logits, top=3, kept=True),
+    ):
+        assert (drawn.token.tolist(), list(drawn.state)) == (mixed.token.tolist(), [*mixed.state])
+        assert np.isnan(drawn.logprob[6])
+        assert not np.allclose(drawn.logprob[:5], mixed.logprob[:5])
+        for row in range(6):
+            kept = [drawn.kept[row]] * 5
+            scores = ls.score(logits[:5], range(5), chains[row], kept=kept).logprob
+            best = np.argsort(-scores, kind="stable")[:3]
+            assert drawn.logprob[row] == pytest.approx(scores[drawn.token[row]], abs=1e-5)
+            assert drawn.top_logprobs[row] == pytest.approx(scores[best], abs=1e-5)
+            assert list(drawn.top_tokens[row]) == list(np.where(scores[best] > -np.inf, best, -1))

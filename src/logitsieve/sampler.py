@@ -132,7 +132,8 @@ class Sampler(Versioned):
             mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
             negative: The negative prompt's logits, for `Guidance`.
             top: How many of the likeliest tokens after the chain to report as well.
-            kept: Whether to report the ids of all the survivors, for `score`.
+            kept: Whether to report the ids of all the survivors, for `score`. The
+                log-probabilities are then those that `score` gives with these ids.
         """
         top, kept = checked_top(top), checked_flag("kept", kept)
         result: Draw | None = None if kept else self._single_row(logits, mask, negative, top)

@@ -127,7 +127,8 @@ def draw(
         mask: The tokens allowed before the first stage: booleans, or bits packed in int32.
         negative: The negative prompt's logits, for `Guidance`.
         top: How many of the likeliest tokens after the chain to report as well.
-        kept: Whether to report the ids of all the survivors, for `score`.
+        kept: Whether to report the ids of all the survivors, for `score`. The
+            log-probabilities are then those that `score` gives with these ids.
         backend: "auto", "cpu", "gpu" or "reference".
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
 

@@ -36,7 +36,11 @@ def sample(request: Request) -> Any:
 def draw(request: Request, top: int, kept: bool = False) -> Draw:
     batch = Batch(request)
     kernel = kernel_for(request, batch)
-    scores = mixture.draw(kernel, batch, min(top, batch.vocabulary))
+    top = min(top, batch.vocabulary)
+    if kept:  # The sets are one outcome's, so the log-probabilities that go with them must be too.
+        scores = kernel.score(batch, top, None, TOSS, raw=True)
+    else:
+        scores = mixture.draw(kernel, batch, top)
     tokens = checked(batch, scores.token, request.flag)
     states = next_states(batch, tokens, scores)
     sets = [_survivors(kernel, batch.row(i), t) for i, t in enumerate(tokens)] if kept else None

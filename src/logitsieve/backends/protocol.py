@@ -23,7 +23,10 @@ class Backend(Protocol):
         """Draw a token for each row."""
 
     def draw(self, request: Request, top: int, kept: bool = False) -> Draw:
-        """Draw, and describe each token, the `top` likeliest, and the survivors if `kept`."""
+        """Draw, and describe each token, the `top` likeliest, and the survivors if `kept`.
+
+        With `kept`, log-probabilities are those of the outcome drawn, and otherwise the mixture's.
+        """
 
     def advance(self, request: Request, given: Ids | None) -> tuple[Any, Any]:
         """These tokens, or drawn ones if None, and the state after them as `draw` gives it.

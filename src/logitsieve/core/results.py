@@ -26,6 +26,8 @@ class Draw(Versioned):
     Attributes:
         token: The token id, as `sample` returns it.
         logprob: The token's log-probability after the mask and the chain, as `logprobs` gives it.
+            With `kept=True` it is as `score` gives it with `kept`: an `XTC` that acts on only some
+            steps then counts as it acted in this draw, here and in the `top_` fields.
         raw_logprob: The token's log-probability under the model alone.
         state: A tuple with a number for each feedback stage; for a batch, a list of such tuples.
         top_tokens: With `top=n`, the ids of the `min(n, V)` likeliest tokens after the chain, best

@@ -12,7 +12,7 @@ from logitsieve.backends.gpu.kernels.layout import Results
 from logitsieve.backends.gpu.launch import ACCEPT, DRAW, PICK, ROWS, LaunchArguments, launch
 from logitsieve.backends.gpu.launch_arguments import state_lengths
 from logitsieve.backends.gpu.rows import DeviceRows
-from logitsieve.backends.gpu.survivors import survivors
+from logitsieve.backends.gpu.survivors import outcome_logprobs, survivors
 from logitsieve.core.arguments import of_row
 from logitsieve.core.device_state import DeviceState
 from logitsieve.core.faults import Fault, fault_error
@@ -63,9 +63,16 @@ class DeviceCall:
     def draw(self, top: int, kept: bool = False) -> Draw:
         rows, top = self.rows, min(top, self.vocabulary)
         results = self._checked(launch(rows, self.arguments, DRAW, top))
-        best = self._best(results, top) if top else None
-        state = self._state(results) if self.plan else None
-        sets = survivors(rows, self.plan, self.arguments, results.tokens) if kept else None
+        state, sets = self._state(results) if self.plan else None, None
+        best = (results.top_tokens, results.logprobs[:, 2:]) if top else None
+        if kept:
+            outcome = outcome_logprobs(rows, self.plan, self.arguments)
+            sets = survivors(rows, outcome, results.tokens)
+            if (mixed := self._mixed_rows(results)) is not None:
+                drawn = outcome.gather(1, results.tokens.clamp(min=0)[:, None])
+                results.logprobs[:, :1] = drawn.where(mixed, results.logprobs[:, :1])
+        elif top and (mixed := self._mixed_rows(results)) is not None:
+            best = self._mixtures_best(results, top, mixed)
         logprobs = rows.narrowed(results.logprobs)
         self._record(results)
         return Draw(
@@ -78,18 +85,24 @@ class DeviceCall:
             sets if rows.shape or sets is None else sets[0],
         )
 
-    def _best(self, results: Results, top: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The kernel lists the branch that it drew on. A mixture's best need whole rows."""
-        tokens, values = results.top_tokens, results.logprobs[:, 2:]
+    def _mixed_rows(self, results: Results) -> torch.Tensor | None:
+        """A column that marks the rows drawn from a mixture, or None if no chain is one.
+
+        For those the kernel gives the mixture's `logprob`, but the drawn outcome's likeliest.
+        """
         mixes = [of_row(self.plan, row).is_mixture for row in range(self.rows.size)]
         if not any(mixes):
-            return tokens, values
+            return None
+        column = transfer.constant(np.array(mixes), self.rows.device)
+        return (column & (results.tokens >= 0))[:, None]
+
+    def _mixtures_best(
+        self, results: Results, top: int, mixed: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         ranked = launch(self.rows, self.arguments, ROWS).logprobs.sort(descending=True, stable=True)
         likeliest = ranked.values[:, :top]
         ids = ranked.indices[:, :top].masked_fill(likeliest == -math.inf, -1)
-        replaced = transfer.constant(np.array(mixes), self.rows.device)
-        replaced = (replaced & (results.tokens >= 0))[:, None]
-        return ids.where(replaced, tokens), likeliest.where(replaced, values)
+        return ids.where(mixed, results.top_tokens), likeliest.where(mixed, results.logprobs[:, 2:])
 
     def _checked(self, results: Results, always: bool = False) -> Results:
         if self._flag and not always:

@@ -17,10 +17,10 @@ from logitsieve.core.plan import Plan, plan_for
 from logitsieve.stages.rank import XTC
 
 
-def survivors(
-    rows: DeviceRows, plan: Plan | list[Plan], arguments: LaunchArguments, tokens: torch.Tensor
-) -> list[Any]:
-    """For each row its ids, or None if they are all the tokens that its logits had."""
+def outcome_logprobs(
+    rows: DeviceRows, plan: Plan | list[Plan], arguments: LaunchArguments
+) -> torch.Tensor:
+    """Whole rows of log-probabilities, with each XTC acting or not as it did in this draw."""
     if transfer.is_capturing(rows.device):
         raise RuntimeError("a CUDA graph cannot hold kept=True, whose results vary in size")
     plans = [of_row(plan, row) for row in range(rows.size)]
@@ -29,7 +29,12 @@ def survivors(
         columns = (part.tolist() for part in (requests.seeds, requests.steps, requests.lanes))
         counters = ([n % 2**64 for n in row] for row in zip(*columns, strict=False))
         arguments = with_programs(arguments, list(map(_as_tossed, plans, counters)))
-    alive = (launch(rows, arguments, ROWS).logprobs > -math.inf) & (tokens >= 0)[:, None]
+    return launch(rows, arguments, ROWS).logprobs
+
+
+def survivors(rows: DeviceRows, logprobs: torch.Tensor, tokens: torch.Tensor) -> list[Any]:
+    """For each row its ids, or None if they are all the tokens that its logits had."""
+    alive = (logprobs > -math.inf) & (tokens >= 0)[:, None]
     counts = alive.sum(1)
     are_all = ((counts == (rows.logits > -math.inf).sum(1)) & (tokens >= 0))[:, None]
     sizes = counts.masked_fill(are_all[:, 0], 0).tolist()
