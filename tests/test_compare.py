@@ -13,6 +13,15 @@ from logitsieve.generation.transformers import TransformersModel
 
 TEXT = "\n\n".join(f"The lamp turns {n} times. The <b>sea</b> is dark." for n in range(20))
 MEASURES = {"perplexity", "rep", "distinct", "zipf", "loops"}
+PREVIOUS = """
+import numpy as np
+import logitsieve as ls
+
+class Previous(ls.Stage):
+    def apply(self, logits, context):
+        previous = [*context.prompt, *context.generated][-1]
+        return np.where(np.arange(len(logits)) == previous, logits, -np.inf)
+"""
 
 
 @pytest.fixture
@@ -47,6 +56,13 @@ def test_perplexities_are_the_models_own_for_the_seeds_tokens(compare, make_mode
         written.append(surprise(prompt, sampler.generated))
     assert found["human"]["perplexity"] == pytest.approx(math.exp(np.mean(human)), rel=1e-4)
     assert found["chains"][0]["perplexity"] == pytest.approx(math.exp(np.mean(written)), rel=1e-4)
+
+
+def test_a_plugin_may_read_the_previous_token(compare, tmp_path):
+    (plugin := tmp_path / "previous.py").write_text(PREVIOUS)
+    result = compare("--json", "--plugin", plugin, chains=["Previous()"])
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["chains"][0]["distinct_1"] == pytest.approx(1 / 12)
 
 
 def test_json_has_plain_numbers_and_intervals(compare):

@@ -13,7 +13,6 @@ from logitsieve.cli import options
 from logitsieve.cli.output import say
 from logitsieve.comparing import corpus, tables
 from logitsieve.comparing.study import Author, Study
-from logitsieve.core.plan import plan_for
 from logitsieve.core.tokenizer import resolve_text
 from logitsieve.generation.loading import load_runner
 from logitsieve.sampling import sample
@@ -62,10 +61,11 @@ def compare(
     authors = [Author(tables.HUMAN, None)]
     authors += [Author(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed]
     passages = corpus.choose_passages(documents, loaded.tokenizer, prompts, max_tokens, seed)
-    first_logits = loaded.new_cache().logits(passages[0].prompt)[0]
-    # A bad id is found now, and not after the chains before it have run.
+    prompt = passages[0].prompt
+    first_logits = loaded.new_cache().logits(prompt)[0]
+    # Each chain makes its first draw now, so that a bad id is not found after the others have run.
     for author in authors[1:]:
-        sample(first_logits, plan_for(author.chain).chain, backend="reference")
+        sample(first_logits, author.chain or "", seed=seed, prompt=prompt, backend="reference")
 
     study = Study(loaded, passages, authors, seed)
     source = corpus.ADDRESSES if text is None else text.name
