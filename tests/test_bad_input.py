@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause, and changes nothing."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -121,3 +123,32 @@ def test_flagged_rows_leave_the_others_right(backend):
 def test_a_bad_argument_is_named(given, error, words, backend):
     with pytest.raises(error, match=words):
         ls.draw(**{"logits": rows(), "chain": "", "backend": backend} | given)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_that_could_be_one_chain_is_refused(kind, rows, backend):
+    stages, logits = kind([ls.TopK(2), ls.Temperature(0.5)]), np.zeros((rows, 1, 4), np.float32)
+    calls = [partial(call, logits) for call in (ls.sample, ls.draw, ls.probs, ls.logprobs)]
+    calls += [partial(ls.explain, logits), ls.Sampler, partial(ls.score, logits, [[0]] * rows)]
+    for call in [*calls, partial(ls.verify, logits, np.zeros((rows, 0), int))]:
+        with pytest.raises(ValueError, match=r"one chain for all rows or one stage for each row"):
+            call(stages, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "chains",
+    [
+        [ls.TopK(2)],
+        [ls.TopK(2), ls.TopK(1)],
+        [ls.TopK(2), ls.Temperature(0.5), ls.TopK(1)],
+        [ls.TopK(2), "Temperature(0.5)"],
+        [ls.Chain([ls.TopK(2)]), ls.Temperature(0.5)],
+    ],
+    ids=str,
+)
+def test_any_other_list_has_a_chain_for_each_row(chains):
+    row = [2.0, 1.0, 0.0]
+    expected, logits = [ls.probs(row, chain).tolist() for chain in chains], [row] * len(chains)
+    assert ls.probs(logits, chains).tolist() == expected
+    assert ls.Sampler(chains).probs(logits).tolist() == expected

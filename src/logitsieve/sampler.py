@@ -14,7 +14,7 @@ from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
 from logitsieve.core.arrays import to_numpy
 from logitsieve.core.history import History
-from logitsieve.core.plan import plan_for
+from logitsieve.core.plan import check_chain_list, plan_for
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw, wants_flags
 from logitsieve.explaining import Explanation, explain_request
@@ -62,6 +62,7 @@ class Sampler(Versioned):
         self._backend, self._flag = backend, wants_flags(on_invalid)
         self._chain: Chain | list[Chain]
         if isinstance(chain, list | tuple):
+            check_chain_list(chain)
             self._chain = [plan_for(one).chain for one in chain]
         else:
             self._chain = plan_for(chain).chain

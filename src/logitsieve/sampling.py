@@ -44,7 +44,8 @@ def sample(
             tokens, in float64, float32, float16 or bfloat16. `-inf` masks a token. The logits are
             never modified.
         chain: A stage, a chain or its text, or a list with one for each row. The empty chain, `""`,
-            samples the model's own distribution.
+            samples the model's own distribution. A list of bare stages that are all of different
+            classes is refused, since it could also mean one chain.
         seed: An integer in `[0, 2**64)`, or one for each row. None, alone or in a list, takes a
             fresh seed from the operating system, and touches no global generator.
         step: The position in the seed's random stream: an integer in `[0, 2**32)`, or one for each

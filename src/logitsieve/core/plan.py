@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage
@@ -154,12 +154,26 @@ def plan_for(chain: Any) -> Plan:
     return plan
 
 
+def check_chain_list(chains: Sequence[Any]) -> None:
+    """Refuse a list with a chain for each row that reads just as well as the stages of one."""
+    if len(chains) < 2 or not all(isinstance(one, Stage) for one in chains):
+        return
+    if len(set(map(type, chains))) == len(chains):
+        names = [f"{type(stage).__name__}(...)" for stage in chains]
+        raise ValueError(
+            "chain is a list of different stages, which could mean one chain for all rows or one "
+            f"stage for each row. For one chain, write {' | '.join(names)} or Chain(stages). For "
+            "one stage for each row, write [Chain([stage]) for stage in stages]"
+        )
+
+
 def read_plans(
     chain: Any, shape: Shape, vocabulary: int, has_negative: bool
 ) -> tuple[Plan | list[Plan], list[Plan]]:
     """The plan of all rows or of each, and the distinct ones."""
     of_rows: Plan | list[Plan]
     if isinstance(chain, (list, tuple)):
+        check_chain_list(chain)
         of_rows = [plan_for(one) for one in arguments.one_for_each("chain", chain, shape)]
         plans = list(dict.fromkeys(of_rows))
     else:
