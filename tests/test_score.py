@@ -1,6 +1,10 @@
 """`score` against `logprobs`, against the rollout that it scores, and against plain torch."""
 
+import gc
 import math
+import tracemalloc
+import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import chains
 from test_custom_stage import NotAgain
+from torch.utils.checkpoint import checkpoint
 
 import logitsieve as ls
 
@@ -268,3 +273,94 @@ def test_with_kept_a_draw_has_the_logprobs_of_its_outcome(chain, backend):
             assert drawn.logprob[row] == pytest.approx(scores[drawn.token[row]], abs=1e-5)
             assert drawn.top_logprobs[row] == pytest.approx(scores[best], abs=1e-5)
             assert list(drawn.top_tokens[row]) == list(np.where(scores[best] > -np.inf, best, -1))
+
+
+@dataclass(frozen=True)
+class Within(ls.Stage):
+    gap: float
+
+    def apply(self, logits, context):
+        return np.where(logits >= logits.max() - self.gap, logits, -np.inf)
+
+
+class OwnXTC(ls.XTC):
+    pass
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize("token", [0, 1])
+@pytest.mark.parametrize("kept", [[0, 1], [1], None])
+@pytest.mark.parametrize(
+    "chain",
+    [Within(2.0), ls.Temperature(0.9) | Within(2.0) | ls.TopK(2), NotAgain(), OwnXTC(0.1, 0.5)],
+    ids=str,
+)
+def test_a_cut_of_ones_own_may_not_remove_a_kept_token(chain, kept, token, entropy):
+    last = [-0.01, 2, -5] if isinstance(chain, OwnXTC) else [2, -0.01, -5]
+    given = {"kept": [[None, kept]], "prompt": [1], "entropy": entropy}
+    with pytest.raises(ValueError, match=r"position 1: (Within|NotAgain|OwnXTC) removes token 1,"):
+        ls.score([[last, last]], [[-1, token]], chain, **given)
+
+
+@pytest.mark.parametrize("later", ["", "DynamicTemperature(0.5, 2)", "AdaptiveP(0.3)", "TopK(1)"])
+@pytest.mark.parametrize("third", [-5, 0.01])
+def test_a_cut_of_ones_own_may_remove_other_tokens_or_spare_them(third, later):
+    found = ls.score([[2, 1, third]], [1], Within(2.0) | ls.parse(later), kept=[[0, 1]])
+    expected = ls.logprobs([2, 1, -math.inf], later.replace("TopK(1)", ""))[1]
+    assert found.logprob == pytest.approx(expected)
+
+
+def test_a_token_that_the_mask_removed_is_not_blamed_on_a_stage():
+    found = ls.score([[2, 1, 1]], [1], Within(2.0), kept=[None], mask=[True, False, True])
+    assert found.logprob == -math.inf
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("with_kept", [False, True])
+@pytest.mark.parametrize("chain", ["Temperature(2) | TopK(9)", f"{PENALISED} | Mirostat(9)"])
+def test_the_logits_are_freed_when_autograd_would_free_them(
+    chain, with_kept, checkpointed, backend
+):
+    weights, held = torch.randn(2, 2, V, generator=torch.Generator().manual_seed(0)), []
+    tokens, mask = weights.requires_grad_().argmax(-1), torch.arange(V) != 5
+    kept = [[range(V), None], [[], range(V)]] if with_kept else None
+
+    def loss_of(weights):
+        logits, negative = weights * 2, torch.zeros(2, 2, V)
+        held.extend(weakref.ref(one.untyped_storage()) for one in (logits, negative))
+        given = {"kept": kept, "mask": mask, "negative": negative, "backend": backend}
+        return sum(vars(ls.score(logits, tokens, chain, **given)).values()).clamp(min=-99).sum()
+
+    def are_alive():
+        if backend == "gpu":
+            gc.collect()  # Triton's interpreter leaves each launch's arguments in a cycle.
+        return [one() is not None for one in held]
+
+    (expected,) = torch.autograd.grad(loss_of(weights), weights)
+    loss = checkpoint(loss_of, weights, use_reentrant=False) if checkpointed else loss_of(weights)
+    assert are_alive()[-2:] == [not checkpointed, False]
+    loss.backward()
+    assert not any(are_alive())
+    assert torch.equal(weights.grad, expected)
+
+
+def test_the_kept_sets_and_the_mask_are_freed_too():
+    logits, size = torch.zeros(16, 50_000, requires_grad=True), 16 * 50_000 // 8
+    given = {"kept": [np.arange(50_000)] * 16, "mask": np.ones(logits.shape, bool)}
+    torch.autograd.grad(ls.score(logits, [0] * 16, "TopK(9)", **given).logprob.sum(), logits)
+    tracemalloc.start()
+    try:
+        loss = ls.score(logits, [0] * 16, "TopK(9)", **given).logprob.sum()
+        torch.autograd.grad(loss, logits)
+        assert tracemalloc.get_traced_memory()[0] < size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_second_derivative_is_refused():
+    weights = torch.tensor([[1.0, 2.0, 3.0]], requires_grad=True)
+    loss = ls.score(weights**2, [0], "TopK(3)").logprob.sum()
+    (gradient,) = torch.autograd.grad(loss, weights, create_graph=True)
+    assert torch.equal(gradient, torch.autograd.grad(loss, weights, retain_graph=True)[0])
+    with pytest.raises(RuntimeError, match="score has no second derivative"):
+        gradient.square().sum().backward()

@@ -1,7 +1,7 @@
 """The gradient of `score`. It works each run out again, so that no copy of the logits is held."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from logitsieve.along import roles, tables
 from logitsieve.along.roles import Role
 from logitsieve.along.runs import Run, Sequence, Table
+from logitsieve.along.saved import SavedRuns
+from logitsieve.along.texts import Texts
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.core.arrays import to_numpy
 from logitsieve.stages.history import RepetitionPenalty
@@ -17,39 +19,61 @@ from logitsieve.stages.scale import Temperature
 
 
 def attach(
-    logits: Tensor, results: list[Tensor], sequences: list[Sequence], runs: list[Run]
+    logits: Tensor, results: list[Tensor], texts: Texts, sequences: list[Sequence], runs: list[Run]
 ) -> Any:
-    return _Score.apply(logits, results, sequences, runs)
+    saved = SavedRuns(texts, sequences, runs)
+    return _Score.apply(logits, results, saved, *SavedRuns.tensors(texts, sequences))
 
 
 class _Score(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        context: Any, logits: Tensor, results: list[Tensor], *work: Any
+        context: Any, logits: Tensor, results: list[Tensor], saved: SavedRuns, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        context.save_for_backward(logits)  # So that torch objects if they are changed meanwhile.
+        context.save_for_backward(logits, *tensors)
         context.set_materialize_grads(False)
-        context.work = work
+        context.runs = saved
         return tuple(results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        (logits,), (sequences, runs) = context.saved_tensors, context.work
-        gradient = _zeros_like(logits)
+        logits, *tensors = context.saved_tensors
+        with torch.no_grad():
+            gradient = _gradient(logits, *context.runs.restore(logits, *tensors), *given)
+        if torch.is_grad_enabled():
+            gradient = _NoSecondDerivative.apply([gradient], logits, *given)
+        return gradient, None, None, None, None
 
-        def of(run: Run, whole: Tensor | None) -> Any:
-            place = (*run.sequence.texts.index(run.sequence.index), run.span)
-            return None if whole is None else whole[place]
 
-        of_logprob, of_raw, of_entropy = given
-        for run in runs if of_logprob is not None or of_entropy is not None else ():
-            _add_chains(of(run, gradient), run, of(run, of_logprob), of(run, of_entropy))
-        for sequence in sequences if of_raw is not None else ():
-            for span in sequence.spans(whole_rows=True):
-                run = Run(sequence, span, ())
-                _add_models(of(run, gradient), run, of(run, of_raw))
-        return gradient, None, None, None
+class _NoSecondDerivative(torch.autograd.Function):  # type: ignore[misc]
+    """`once_differentiable` ignores the logits, and would let a wrong second derivative pass."""
+
+    @staticmethod
+    def forward(context: Any, gradient: list[Tensor], *sources: Tensor | None) -> Tensor:
+        return gradient[0]  # As an input of its own it would come back as a view.
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> NoReturn:
+        raise RuntimeError("score has no second derivative")
+
+
+def _gradient(
+    logits: Tensor, sequences: list[Sequence], runs: list[Run], *given: Tensor | None
+) -> Tensor:
+    gradient = _zeros_like(logits)
+
+    def of(run: Run, whole: Tensor | None) -> Any:
+        place = (*run.sequence.texts.index(run.sequence.index), run.span)
+        return None if whole is None else whole[place]
+
+    of_logprob, of_raw, of_entropy = given
+    for run in runs if of_logprob is not None or of_entropy is not None else ():
+        _add_chains(of(run, gradient), run, of(run, of_logprob), of(run, of_entropy))
+    for sequence in sequences if of_raw is not None else ():
+        for span in sequence.spans(whole_rows=True):
+            run = Run(sequence, span, ())
+            _add_models(of(run, gradient), run, of(run, of_raw))
+    return gradient
 
 
 def _zeros_like(logits: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def temperature_of(chain: Chain) -> float:
 
 
 class Uncut(NamedTuple):
-    """A chain without its cuts, in two parts: before and after the place of the last."""
+    """A chain without its cuts, in two parts: before and after the kept sets act."""
 
     before: Chain
     after: Chain
@@ -79,10 +79,13 @@ def uncut(chain: Chain) -> Uncut:
     for place in range(cuts[0] if cuts else len(chain), len(chain)):
         _refuse_between_cuts(chain[place], roles[place], chain[place + 1 :])
     last = cuts[-1] if cuts else len(chain)
+    if not cuts and Role.UNKNOWN in roles:
+        # A user's stage may be a cut, so the stages after it must see only the rollout's survivors.
+        last = max(place for place, stage in enumerate(chain) if traits_of(stage).can_empty)
     left = [place for place, role in enumerate(roles) if role not in (Role.CUT, Role.NONE)]
     feedback = [place for place, stage in enumerate(chain) if isinstance(stage, Feedback)]
     return Uncut(
-        Chain(chain[place] for place in left if place < last),
+        Chain(chain[place] for place in left if place <= last),
         Chain(chain[place] for place in left if place > last),
         tuple(slot for slot, place in enumerate(feedback) if place in left),
     )

@@ -1,10 +1,11 @@
 """Runs of positions that are scored together, each small enough to need little memory."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -49,6 +50,11 @@ class Sequence:
         else:
             self.chain = Chain(self.chain)  # Else the plan would come to hold itself.
         self.plan, self.walk = plan_for(self.chain), Walk.along(start, tokens)
+
+    def with_texts(self, texts: Texts, kept: Kept | None) -> Self:
+        twin = copy.copy(self)
+        twin.texts, twin.kept = texts, kept
+        return twin
 
     def spans(self, whole_rows: bool = False) -> Iterator[slice]:
         """Runs of positions that have a token, and are alike in how they are scored."""

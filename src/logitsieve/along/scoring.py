@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.along import roles, tables
+from logitsieve.along.custom_cuts import refuse_custom_cuts
 from logitsieve.along.kept import read_kept
 from logitsieve.along.runs import Run, Sequence
 from logitsieve.along.texts import Texts
@@ -68,6 +69,7 @@ def score(
         kept: The survivors at each position, from `draw(kept=True)`, in place of the chain's cuts.
             They are nested like `tokens`, with ids or None for each, or are one array padded with
             -1. None for a position keeps every token there. A token that its set lacks gets `-inf`.
+            If a stage of your own removes a token that the set holds, the call raises.
         raw: Whether to compute `raw_logprob`, which takes a pass over all the logits.
         entropy: Whether to compute `entropy`.
         prompt: The prompt's token ids, for all sequences or for each.
@@ -110,7 +112,7 @@ def score(
     results = [like_input(part.copy(), texts.device) for part in shaped]
     if wants_gradient(logits):
         gradient = import_whole("logitsieve.along.gradient")  # It imports torch.
-        results = gradient.attach(logits, results, sequences, runs)
+        results = gradient.attach(logits, results, texts, sequences, runs)
     return Scored(results[0], results[1] if raw else None, results[2] if entropy else None)
 
 
@@ -123,6 +125,7 @@ def _score(sequence: Sequence, numbers: Floats, entropy: bool) -> list[Run]:
     for span in spans:
         runs.append(run := Run(sequence, span, walk.state))
         with sequence.texts.naming(sequence.index, span.start):
+            refuse_custom_cuts(run)
             if entropy or sequence.gathers:
                 table = run.table()
                 logprobs[span] = to_numpy(run.logprobs_in(table), "logprob")

@@ -1,9 +1,10 @@
 """The arguments of `score` and `verify`, checked. No logit is read or copied here."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,6 +58,12 @@ class Texts:
     @property
     def positions(self) -> Shape:
         return (*self.shape, self.length)
+
+    def with_rows(self, logits: Any, mask: Any) -> Self:
+        """A copy that has these logits and this packed mask, and no negative logits."""
+        twin = copy.copy(self)
+        twin.logits, twin.mask, twin.negative = logits, mask, None
+        return twin
 
     def read_mask(self, mask: Any, on_host: bool) -> None:
         if mask is None:
