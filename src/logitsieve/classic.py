@@ -16,6 +16,7 @@ from logitsieve.stages.parameters import Choice, Count, Number
 from logitsieve.stages.rank import Greedy, TopK, TopP
 from logitsieve.stages.rowmath import affine, ranking, shortest_prefix
 from logitsieve.stages.scale import Temperature
+from logitsieve.support.eager import eager
 
 __all__ = ["Candidate", "distribution", "sample_with_seed", "typical_top_k_filtering"]
 
@@ -36,6 +37,7 @@ class Candidate(NamedTuple):
     retained: bool
 
 
+@eager
 def distribution(
     candidates: Iterable[tuple[Any, float]] | Mapping[Any, float],
     strategy: str,
@@ -114,6 +116,7 @@ def sample_with_seed(ranked: Iterable[Candidate], seed: int) -> Any:
     return shares[-1][0]
 
 
+@eager
 def typical_top_k_filtering(
     logits: Any,
     top_k: int = 0,

@@ -12,6 +12,7 @@ from logitsieve.core.plan import ChainLike, Plan, plan_for, read_plans
 from logitsieve.core.results import Draw
 from logitsieve.stages.parameters import Count
 from logitsieve.support.background import import_whole
+from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_VOCABULARY
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class PreparedBatch:
         device: The device that holds the batch. By default, the current CUDA device.
     """
 
+    @eager
     def __init__(
         self,
         size: int,
@@ -60,6 +62,7 @@ class PreparedBatch:
             self._size, self._vocabulary, history, plans, device
         )
 
+    @eager
     def set_row(
         self,
         row: int,
@@ -95,6 +98,7 @@ class PreparedBatch:
         stream = [int(np.ravel(np.asarray(counter, np.uint64))[0]) for counter in counters]
         self._table.write(row, plan, stream, prompt, generated, start)
 
+    @eager
     def set_chain(self, row: int, chain: ChainLike) -> None:
         """Change a row's chain, keeping its seed, step and history.
 
@@ -107,6 +111,7 @@ class PreparedBatch:
         """
         self._table.change_chain(self._row(row), self._plan(chain))
 
+    @eager
     def clear_row(self, row: int) -> None:
         """End a row's request. The row gives -1 until `set_row` fills it again.
 
@@ -115,6 +120,7 @@ class PreparedBatch:
         """
         self._table.clear(self._row(row))
 
+    @eager
     def state(self, row: int) -> State:
         """Return a row's feedback state, to give to `set_row` later. This waits for the device.
 
@@ -123,6 +129,7 @@ class PreparedBatch:
         """
         return self._table.state(self._row(row))
 
+    @eager
     def sample(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
     ) -> Any:
@@ -140,6 +147,7 @@ class PreparedBatch:
         """
         return self._table.sample(logits, rows, mask, negative)
 
+    @eager
     def draw(
         self, logits: Any, *, rows: Any = None, mask: Any = None, negative: Any = None
     ) -> Draw:

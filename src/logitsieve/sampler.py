@@ -20,6 +20,7 @@ from logitsieve.core.results import Draw, wants_flags
 from logitsieve.explaining import Explanation, explain_request
 from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_flag, checked_top
 from logitsieve.stages.parameters import Count
+from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_VOCABULARY
 from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned, take_format_1_history
 
@@ -48,6 +49,7 @@ class Sampler(Versioned):
         [0]
     """
 
+    @eager
     def __init__(
         self,
         chain: Chains,
@@ -88,6 +90,7 @@ class Sampler(Versioned):
         return max(history.steps, 0 if history.device is None else history.device.steps)
 
     @property
+    @eager
     def generated(self) -> list[Any]:
         """The token ids recorded so far; for a batch, a list for each row."""
         history = self._history.caught_up()
@@ -95,12 +98,14 @@ class Sampler(Versioned):
         return rows if history.shape or not rows else rows[0]
 
     @property
+    @eager
     def state(self) -> State | list[State] | None:
         """The feedback stages' state, as `draw` returns it. It is None before the first step."""
         history = self._history.caught_up()
         states = list(history.states(history.steps))
         return None if not history.steps else states if history.shape else states[0]
 
+    @eager
     def __call__(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Draw a token for each row, and record it.
 
@@ -117,6 +122,7 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).sample(request)
 
+    @eager
     def draw(
         self,
         logits: Any,
@@ -143,6 +149,7 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).draw(request, top, kept)
 
+    @eager
     def verify(
         self, logits: Any, drafts: Any, *, mask: Any = None, negative: Any = None
     ) -> list[int]:
@@ -185,6 +192,7 @@ class Sampler(Versioned):
             raise
         return tokens
 
+    @eager
     def probs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Return the distribution of the next draw. Nothing is recorded.
 
@@ -196,6 +204,7 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).logprobs(request, exponentiate=True)
 
+    @eager
     def logprobs(self, logits: Any, *, mask: Any = None, negative: Any = None) -> Any:
         """Return the logarithm of `probs`, which is finite for every survivor. Nothing is recorded.
 
@@ -207,6 +216,7 @@ class Sampler(Versioned):
         request = self._request(logits, mask, negative)
         return backend_for(request).logprobs(request, exponentiate=False)
 
+    @eager
     def explain(
         self, logits: Any, *, mask: Any = None, negative: Any = None, tokenizer: Any = None
     ) -> Explanation | list[Explanation]:
@@ -223,6 +233,7 @@ class Sampler(Versioned):
         """
         return explain_request(self._request(logits, mask, negative), tokenizer)
 
+    @eager
     def accept(
         self,
         token: Any,
@@ -262,6 +273,7 @@ class Sampler(Versioned):
         )
         history.record(shape, tokens.tolist(), states)
 
+    @eager
     def rewind(self, n: int = 1) -> None:
         """Take back the latest steps. Drawing again from the same logits gives the same tokens.
 
@@ -272,10 +284,12 @@ class Sampler(Versioned):
             history = self._history.caught_up()
             history.rewind_to(history.steps - n)
 
+    @eager
     def reset(self) -> None:
         """Take back every step, leaving only the prompt. The seed stays the same."""
         self._history = History(self._history.prompt, self._chain)
 
+    @eager
     def select(self, rows: Any) -> None:
         """Keep, drop, reorder or repeat the rows of the batch, in place.
 
@@ -305,6 +319,7 @@ class Sampler(Versioned):
             _history=history.selected(chosen.tolist(), chain),
         )
 
+    @eager
     def copy(self, *, lane: Any = None) -> Self:
         """Return an independent sampler with the same seed, history and state.
 

@@ -1,6 +1,5 @@
 """The public calls. They keep nothing between calls; `Sampler` does that for you."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,6 +10,8 @@ from logitsieve.core.plan import ChainLike
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import Draw, wants_flags
 from logitsieve.stages.parameters import Count
+from logitsieve.support.eager import eager
+from logitsieve.support.warning import warn_caller
 
 Chains = ChainLike | Sequence[ChainLike]
 BackendName = Literal["auto", "reference", "cpu", "gpu"]
@@ -19,6 +20,7 @@ OnInvalid = Literal["raise", "flag"]
 _TOP = Count(0, optional=True)
 
 
+@eager
 def sample(
     logits: Any,
     chain: Chains,
@@ -95,6 +97,7 @@ def sample(
     return backend_for(request).sample(request)
 
 
+@eager
 def draw(
     logits: Any,
     chain: Chains,
@@ -157,6 +160,7 @@ def draw(
     return backend_for(request).draw(request, checked_top(top), checked_flag("kept", kept))
 
 
+@eager
 def probs(
     logits: Any,
     chain: Chains,
@@ -199,6 +203,7 @@ def probs(
     return backend_for(request).logprobs(request, exponentiate=True)
 
 
+@eager
 def logprobs(
     logits: Any,
     chain: Chains,
@@ -232,8 +237,7 @@ def logprobs(
         array([-0.644, -0.744,   -inf])
     """
     if wants_gradient(logits):
-        message = "logprobs carries no gradient: use score for that, or else detach the logits"
-        warnings.warn(message, stacklevel=2)
+        warn_caller("logprobs carries no gradient: use score for that, or else detach the logits")
     bare = _is_bare(prompt, generated, state, negative, backend)
     if bare and (row := try_whole_row(logits, chain, mask, exponentiate=False)) is not None:
         return row

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.stages.base import STAGES
+from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
 from logitsieve.support.terminal import visible
 
@@ -23,6 +24,7 @@ _EXCERPT = 40
 _T = TypeVar("_T")
 
 
+@eager
 def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     """Read a chain from its text, which is written as in Python but never evaluated.
 

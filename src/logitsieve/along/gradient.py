@@ -16,6 +16,7 @@ from logitsieve.chain import Context, Floats, Ids
 from logitsieve.core.arrays import to_numpy
 from logitsieve.stages.history import RepetitionPenalty
 from logitsieve.stages.scale import Temperature
+from logitsieve.support.eager import eager
 
 
 def attach(
@@ -36,6 +37,7 @@ class _Score(torch.autograd.Function):  # type: ignore[misc]
         return tuple(results)
 
     @staticmethod
+    @eager
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, *tensors = context.saved_tensors
         with torch.no_grad():

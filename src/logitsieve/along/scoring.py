@@ -13,11 +13,12 @@ from logitsieve.along.runs import Run, Sequence
 from logitsieve.along.texts import Texts
 from logitsieve.backends.dispatch import backend_for
 from logitsieve.chain import Chain, Floats
-from logitsieve.core.arrays import like_input, narrow, to_numpy, wants_gradient
+from logitsieve.core.arrays import has_tangent, like_input, narrow, to_numpy, wants_gradient
 from logitsieve.core.plan import plan_for
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.sampling import BackendName, Chains, checked_flag
 from logitsieve.support.background import import_whole
+from logitsieve.support.eager import eager
 from logitsieve.support.pickling import Versioned
 
 _MODEL_ALONE = Chain()
@@ -39,6 +40,7 @@ class Scored(Versioned):
     entropy: Any
 
 
+@eager
 def score(
     logits: Any,
     tokens: Any,
@@ -90,6 +92,8 @@ def score(
         array([-1.313, -2.127])
     """
     raw, entropy = checked_flag("raw", raw), checked_flag("entropy", entropy)
+    if has_tangent(logits) or has_tangent(negative):
+        raise ValueError("score has no forward-mode derivative: use backward()")
     texts = Texts(
         Request(logits, chain, backend, False, None, negative, 0, 0, 0, prompt, generated, state)
     )

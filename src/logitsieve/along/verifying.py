@@ -15,6 +15,7 @@ from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import FLAGGED, wants_flags
 from logitsieve.sampling import BackendName, Chains, OnInvalid
 from logitsieve.support.background import import_whole
+from logitsieve.support.eager import eager
 from logitsieve.support.pickling import Versioned
 
 
@@ -32,6 +33,7 @@ class Verified(Versioned):
     state: Any
 
 
+@eager
 def verify(
     logits: Any,
     drafts: Any,

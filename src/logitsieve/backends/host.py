@@ -1,6 +1,5 @@
 """The backend for logits on the host. The reference or the Numba kernel does the arithmetic."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from logitsieve.core.arrays import Array, like_input, narrow, widen
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw, Scores, checked, make_draw, next_states, shaped
+from logitsieve.support.warning import warn_caller
 
 SHORT_LIST = 1024
 """The reference draws from a Python list with rows this short, which then waits for no compiler."""
@@ -130,7 +130,7 @@ def kernel_for(request: Request, batch: Batch) -> HostKernel:
             raise
         if _first_failure.setdefault("cpu", error) is error:
             message = f"logitsieve is using its much slower reference backend, since {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warn_caller(message, RuntimeWarning)
         return reference
     return cpu
 

@@ -29,6 +29,13 @@ def wants_gradient(value: Any) -> bool:
     return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
+def has_tangent(value: Any) -> bool:
+    """Whether it is a dual tensor of forward-mode differentiation."""
+    if not is_tensor(value):
+        return False
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None
+
+
 def to_numpy(value: Any, name: str) -> Array:
     """An array of any values; a view, where the data is already on the host."""
     if is_tensor(value):
@@ -43,6 +50,11 @@ def _on_host(value: Any, name: str) -> tuple[Array, bool]:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
+        if any("Tracer" in type(one).__name__ for one in (value, error)):
+            raise TypeError(
+                f"{name} is a JAX tracer, which has no values yet: call logitsieve outside "
+                "jax.jit, jax.vmap and jax.grad, or through jax.pure_callback"
+            ) from None
         if hasattr(value, "__dlpack__"):
             return read_foreign(value, name)
         if "inhomogeneous" in str(error):

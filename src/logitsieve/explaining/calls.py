@@ -18,8 +18,10 @@ from logitsieve.explaining.reports import StageReport
 from logitsieve.sampling import BackendName, Chains
 from logitsieve.stages.base import Builtin
 from logitsieve.stages.rank import XTC
+from logitsieve.support.eager import eager
 
 
+@eager
 def explain(
     logits: Any,
     chain: Chains,
