@@ -1,5 +1,7 @@
 """The kernels are tried on a device before they are trusted."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -63,3 +65,30 @@ def test_kernels_that_cannot_be_built_are_named(trial, gpu, monkeypatch):
 
     monkeypatch.setattr(launch, "_summarise", build)
     assert_refused(on_card(gpu, torch.float32), r"Failed to find C compiler.*Python\.h")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: out of memory"),
+        torch.OutOfMemoryError("CUDA out of memory"),
+    ],
+)
+def test_running_out_of_memory_is_no_verdict(trial, gpu, monkeypatch, error):
+    from logitsieve.backends.gpu import launch
+
+    logits = on_card(gpu, torch.float32)
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "_summarise", Mock(side_effect=error))
+        for backend in ("auto", "gpu"):
+            with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+                ls.sample(logits, "Greedy()", backend=backend)
+    assert not trial._OUTCOMES
+
+
+def test_another_failure_is_not_blamed_on_the_compiler(trial, gpu, monkeypatch):
+    from logitsieve.backends.gpu import launch
+
+    monkeypatch.setattr(launch, "_summarise", Mock(side_effect=RuntimeError("PTXAS error")))
+    assert_refused(on_card(gpu, torch.float32), r"PTXAS error\)$")

@@ -18,20 +18,22 @@ NAMES = ("auto", "reference", "cpu", "gpu")
 def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
-    if name == "gpu" and (reason := availability.obstacle()):
-        raise RuntimeError(f"the GPU backend cannot run: {reason}")
+    if name == "gpu":
+        _require_gpu(None)
 
 
 def backend_for(request: Request) -> Backend:
     """A named backend runs or raises. "auto" keeps a CUDA tensor on its device if it can."""
     logits, name = request.logits, request.backend
-    if name != "auto":
+    is_cuda = getattr(logits, "is_cuda", False)
+    if name == "gpu":
+        _require_gpu(logits.device if is_cuda else None)
+    elif name != "auto":
         check_name(name)
-        if name != "gpu":
-            return host
-    elif not getattr(logits, "is_cuda", False):
         return host
-    elif reason := availability.obstacle(logits.device):
+    elif not is_cuda:
+        return host
+    elif reason := _obstacle(logits.device):
         return _host_because(reason)
     if 0 in (logits.shape if hasattr(logits, "shape") else to_numpy(logits, "logits").shape):
         return host
@@ -44,6 +46,17 @@ def backend_for(request: Request) -> Backend:
     return gpu  # type: ignore[no-any-return]
 
 
+def _require_gpu(device: Any) -> None:
+    if reason := _obstacle(device):
+        raise RuntimeError(f"the GPU backend cannot run: {reason}")
+
+
+def _obstacle(device: Any) -> str | None:
+    if reason := availability.obstacle(device):
+        return reason
+    return gpu if isinstance(gpu := _load_gpu(), str) else None
+
+
 def _host_because(reason: str) -> Backend:
     warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=4)
     return host
@@ -51,4 +64,10 @@ def _host_because(reason: str) -> Backend:
 
 @functools.cache
 def _load_gpu() -> Any:
-    return import_whole("logitsieve.backends.gpu.calls")  # It imports torch and Triton.
+    """The backend, which imports torch and Triton and defines the kernels, or why it cannot."""
+    try:
+        return import_whole("logitsieve.backends.gpu.calls")
+    except MemoryError:
+        raise
+    except Exception as error:
+        return f"its kernels cannot be imported ({availability.root_cause(error)})"

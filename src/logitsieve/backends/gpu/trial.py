@@ -1,5 +1,6 @@
 """Trying the kernels on a device before trusting them: a compiler or a card can get them wrong."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from logitsieve.backends import host
 from logitsieve.backends.gpu import transfer
-from logitsieve.backends.gpu.availability import is_interpreted
+from logitsieve.backends.gpu.availability import causes, is_interpreted, obstacle, root_cause
 from logitsieve.backends.gpu.device_call import DeviceCall
 from logitsieve.backends.gpu.launch_arguments import launch_arguments
 from logitsieve.backends.gpu.rows import DeviceRows
@@ -27,6 +28,9 @@ _CHAINS = [
     "TopP(0.5)",
 ]
 _TOLERANCE = 1e-3
+_NO_MEMORY = re.compile("out.of.memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
+"""Triton, and torch outside its allocator, report the driver's error as a `RuntimeError`."""
+_NO_COMPILER = re.compile(r"C compiler|Python\.h|\b(gcc|cc|clang)\b|'-shared'")
 _OUTCOMES: dict[tuple[torch.device, torch.dtype, int], str | None] = {}
 
 
@@ -46,6 +50,8 @@ def require(rows: DeviceRows) -> None:
 
 
 def _try(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
+    if reason := obstacle(device):
+        return reason
     logits, mask = _awkward_rows(size)
     logits, prompt = logits.to(dtype), [0, 7, size - 1, 7]
     given = Request(logits, _CHAINS, "reference", True, mask, seed=7, step=3, prompt=prompt)
@@ -59,22 +65,21 @@ def _try(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
             call = DeviceCall(rows, plans, launch_arguments(rows, plans, given), flag=True)
             # The first launch goes through Triton's dispatch, and the second does not.
             differing = _difference(expected, call.draw(2), call.sample())
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, MemoryError):
             raise  # That says nothing of the kernels, and may pass.
         except Exception as error:
-            return (
-                f"Triton could not build or run its kernels ({_root_cause(error)}). "
-                "It needs a C compiler and Python's headers (Python.h)"
-            )
+            if any(map(_is_out_of_memory, causes(error))):
+                raise torch.OutOfMemoryError(root_cause(error)) from error
+            reason = f"Triton could not build or run its kernels ({root_cause(error)})"
+            if any(_NO_COMPILER.search(str(cause)) for cause in causes(error)):
+                reason += ". It needs a C compiler and Python's headers (Python.h)"
+            return reason
     return differing and f"in a trial with {dtype} logits on {device}, its kernels gave {differing}"
 
 
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    words = " ".join(str(error).split())
-    words = words if len(words) < 400 else f"{words[:200]} ... {words[-200:]}"
-    return f"{type(error).__name__}: {words}"
+def _is_out_of_memory(error: BaseException) -> bool:
+    is_known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_known or bool(_NO_MEMORY.search(str(error)))
 
 
 def _awkward_rows(size: int) -> tuple[torch.Tensor, Any]:
