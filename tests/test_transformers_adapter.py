@@ -203,5 +203,10 @@ def test_beam_search_is_refused(model):
 
 def test_scores_that_are_kept_are_not_written_over(model):
     options = generate_kwargs(CHAIN, seed=7) | {"max_new_tokens": NEW, "output_scores": True}
+    options["output_logits"] = True
     output = model.generate(torch.tensor([PROMPT]), return_dict_in_generate=True, **options)
-    assert [scores.isfinite().nonzero()[:, 1].item() for scores in output.scores] == by_hand(model)
+    sampler = ls.Sampler(CHAIN, seed=7, prompt=PROMPT)
+    for scores, logits in zip(output.scores, output.logits, strict=True):
+        torch.testing.assert_close(scores, sampler.logprobs(logits))
+        sampler(logits)
+    assert sampler.generated == [by_hand(model)]

@@ -125,6 +125,15 @@ def test_nothing_outlives_its_call_or_its_state(load):
     assert llama.sample() == 40
 
 
+def test_a_context_that_differs_long_ago_is_another_text(load):
+    chain = "Allow([40, 41]) | LogitBias({40: 50}) | PresencePenalty(99, history='all')"
+    llama = load(chain=chain)
+    for first, expected in [([40], 41), ([41], 40)]:
+        llama.n_tokens = 0
+        llama.eval(first + [70] * (70 + 41 - expected))
+        assert llama.sample() == expected
+
+
 def test_an_images_places_are_no_part_of_the_history(load):
     def see(*, llama, **_):  # What the library's handlers of images do.
         llama.reset()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from logitsieve.adapters.tracker import Tracker
 from logitsieve.chain import Chain
 from logitsieve.core.arrays import Array
 from logitsieve.core.plan import ChainLike, plan_for
@@ -30,7 +31,6 @@ __all__ = ["Llama"]
 
 _OWN_SAMPLING = """temperature top_k top_p min_p typical_p repeat_penalty frequency_penalty
     presence_penalty mirostat_mode mirostat_tau mirostat_eta""".split()
-_CHECKED = 64  # How many of a context's last tokens must be known, for it to be the same text.
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
@@ -182,11 +182,11 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
         request = self._request_for(given)
         text, self._text = self._text, None  # If anything fails, the next call starts afresh.
         if text is None or not text.follow(context, request, grammar):
-            text = _Completion(self, request, context[self._is_token[: index + 1]], grammar)
+            text = _Completion(self, request, context, self._is_token[: index + 1], grammar)
         logits = last_logits(self, index - self.n_tokens)
         for processor in given.get("logits_processor") or ():
             logits = np.asarray(processor(context, np.array(logits)), np.float32)
-        token, self._text = text.draw(context, logits), text
+        token, self._text = text.draw(logits), text
         return token
 
     def __getstate__(self) -> dict[str, Any]:
@@ -249,10 +249,11 @@ def last_logits(llama: Any, place: int = -1) -> Array:
 class _Completion:
     """One text being written, and its place in a grammar if it has one."""
 
-    def __init__(self, llama: Any, request: _Request, prompt: Array, grammar: Any) -> None:
-        self._request, self._prompt, self._sampler = request, prompt, _sampler_for(request, prompt)
-        self._length, self._ending, self._drawn = 0, b"", -1
-        """The last context's length and its last tokens, and the token drawn for it."""
+    def __init__(
+        self, llama: Any, request: _Request, context: Array, is_token: Array, grammar: Any
+    ) -> None:
+        self._request, self._prompt = request, context[is_token]
+        self._tracker = Tracker(_sampler_for(request, self._prompt), context)
         self._grammar, self._parser = grammar, None
         if grammar is not None:
             vocabulary = llama_cpp.llama_model_get_vocab(llama.model)
@@ -266,28 +267,22 @@ class _Completion:
 
     def follow(self, context: Array, request: _Request, grammar: Any) -> bool:
         """Take in what the caller has done since the last draw. False if this is another text."""
-        if grammar is not self._grammar or len(context) <= self._length:
+        tracker = self._tracker
+        if grammar is not self._grammar or not tracker.is_continued_by(context):
             return False
-        if context[: self._length][-_CHECKED:].tobytes() != self._ending:
-            return False
-        first, *added = context[self._length :].tolist()
-        if first != self._drawn:
-            if self._parser:  # It cannot take a token back.
-                return False
-            self._sampler.rewind()
-            added.insert(0, first)
+        if self._parser and context[tracker.length - 1] != tracker.newest:
+            return False  # The parser cannot take a token back.
+        for length in range(tracker.length, len(context) + 1):
+            tracker.follow(length, context[length - 1])
         if request != self._request:
-            added = self._sampler.generated + added
-            self._request, self._sampler = request, _sampler_for(request, self._prompt)
-        for token in added:
-            self._sampler.accept(token)
+            self._request = request
+            tracker.change_sampler(_sampler_for(request, self._prompt))
         return True
 
-    def draw(self, context: Array, logits: Array) -> int:
-        token: int = self._sampler(logits, mask=self._allowed() if self._parser else None)
+    def draw(self, logits: Array) -> int:
+        token: int = self._tracker.draw(logits, mask=self._allowed() if self._parser else None)
         if self._parser:
             llama_cpp.llama_sampler_accept(self._parser, token)
-        self._length, self._ending, self._drawn = len(context), context[-_CHECKED:].tobytes(), token
         return token
 
     def _allowed(self) -> Array:

@@ -9,6 +9,9 @@ import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from logitsieve.adapters.tracker import Tracker
 from logitsieve.chain import Chain
 from logitsieve.core.faults import RowError
 from logitsieve.core.plan import ChainLike, plan_for
@@ -113,21 +116,21 @@ class _Step:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self.token = sampler, 0
-        self._first_length: int | None = None
+        self._tracker: Tracker | None = None
         self._errors: dict[int, RowError] = {}
         """By step. mlx-lm runs ahead of the text, so a step that fails may never be reached."""
 
     def __call__(self, tokens: Any, logits: Any) -> Any:
+        tracker = self._tracker = self._tracker or Tracker(self._sampler, np.array(tokens)[None])
         # The model draws again for every step that a draft has, so a length says all that we need.
-        self._first_length = self._first_length or tokens.size
-        step = tokens.size - self._first_length
-        self._sampler.rewind(self._sampler.step - step)
+        tracker.rewind_to(tokens.size)
+        step = tracker.sampler.step
         self._errors.pop(step, None)
         try:
-            self.token = int(self._sampler(logits)[0])
+            self.token = int(tracker.draw(logits)[0])
         except RowError as error:
             self._errors[step], self.token = error, 0
-            self._sampler.accept([0])
+            tracker.follow(tokens.size + 1, [0])
         return logits
 
     def checked(self, responses: Generator[Any, None, None]) -> Iterator[Any]:

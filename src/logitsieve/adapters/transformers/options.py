@@ -67,11 +67,14 @@ _OTHER_WAYS = {
     "custom_generate": (None, "another decoding loop"),
     "token_healing": (False, "token healing, which draws with the model's own settings"),
     "assistant_ensemble_weight": (None, "accepting drafts that the model would not have written"),
-    "assistant_tokenizer": (None, "drafts in another vocabulary, where the chain has no history"),
+    "assistant_tokenizer": (None, "drafts from another tokenizer, where the chain has no history"),
     "use_mtp": (False, "drafts from the model's own prediction heads"),
     "speculation_type": (None, "drafts from a diffusion model"),
     "logprob_threshold": (None, "Whisper's fallback, which judges by the model's own scores"),
 }
+# transformers applies these after the draw, to the one token that is left.
+_AFTER = "temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff".split()
+_DEFAULT_TOP_K = 50
 _DRAFTS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
@@ -79,6 +82,33 @@ def known(options: dict[str, Any]) -> dict[str, Any]:
     """Those that this version of transformers has, since `generate` refuses any other."""
     names = vars(transformers.GenerationConfig())
     return {name: value for name, value in options.items() if name in names}
+
+
+def token_ids(option: Any) -> list[int]:
+    return [] if option is None else list(torch.as_tensor(option).flatten().tolist())
+
+
+def other_way_error(name: str) -> ValueError:
+    return ValueError(f"logitsieve cannot take {name}, which asks for {_OTHER_WAYS[name][1]}")
+
+
+def _sampling_error(name: str) -> ValueError:
+    return ValueError(
+        f"logitsieve's chain alone decides, so it cannot take {name}: use {_SAMPLING[name][1]}"
+    )
+
+
+def check_config(config: Any, own: Any) -> None:
+    """Refuse an option that is on in a running call's config. `own` is the model's config."""
+    for name, (off, _) in _SAMPLING.items():
+        harmless = [None, off]
+        if name in _AFTER:  # It has no effect, which is wrong only if the caller asked for it.
+            harmless += [getattr(own, name, None), _DEFAULT_TOP_K if name == "top_k" else None]
+        if getattr(config, name, None) not in harmless:
+            raise _sampling_error(name)
+    for name, (off, _) in _OTHER_WAYS.items():
+        if getattr(config, name, None) not in (None, off):
+            raise other_way_error(name)
 
 
 class Options:
@@ -102,14 +132,12 @@ class Options:
                 "logitsieve's chain alone decides, so it cannot take do_sample=False: "
                 "leave it out, or end the chain with Greedy()"
             )
-        for name, (off, instead) in _SAMPLING.items():
+        for name, (off, _) in _SAMPLING.items():
             if self.given.pop(name, None) not in (None, off):
-                raise ValueError(
-                    f"logitsieve's chain alone decides, so it cannot take {name}: use {instead}"
-                )
-        for name, (off, what) in _OTHER_WAYS.items():
+                raise _sampling_error(name)
+        for name, (off, _) in _OTHER_WAYS.items():
             if self.given.pop(name, None) not in (None, off):
-                raise ValueError(f"logitsieve cannot take {name}, which asks for {what}")
+                raise other_way_error(name)
         if self.given.get("cache_implementation") == "paged":
             raise ValueError(
                 'logitsieve cannot take cache_implementation="paged": '
@@ -124,10 +152,6 @@ class Options:
     def drafts(self) -> str | None:
         """The option that asks for assisted decoding, if any."""
         return next((name for name in _DRAFTS if self[name] is not None), None)
-
-    def tokens(self, name: str) -> list[int]:
-        ids = self[name]
-        return [] if ids is None else list(torch.as_tensor(ids).flatten().tolist())
 
     def to_pass(self) -> dict[str, Any]:
         off = {name: off for name, (off, _) in _OTHER_WAYS.items() if getattr(self._own, name, 0)}

@@ -1,23 +1,17 @@
 """A logits processor, for `pipeline` and other code that calls `model.generate` itself."""
 
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from logitsieve.adapters.transformers.options import NEUTRAL, known, transformers
-from logitsieve.adapters.transformers.texts import Texts, history_of
+from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters.transformers import prompts
+from logitsieve.adapters.transformers.decoding import Decoding, Forcing, Negative
+from logitsieve.adapters.transformers.loop import DecodingLoop, current_loop
+from logitsieve.adapters.transformers.options import NEUTRAL, check_config, known, transformers
 from logitsieve.chain import Ids
-from logitsieve.core.arrays import Array, to_numpy
+from logitsieve.core.arrays import to_numpy
+from logitsieve.core.plan import plan_for
 from logitsieve.sampler import Sampler
-from logitsieve.sampling import BackendName, Chains
-
-_MASKED = -1e4  # Some processors mask with a large negative number.
-_TOO_LATE = (
-    "a logits processor that runs after logitsieve's has removed the token that it drew. Put it "
-    "first in the list, or give it to logitsieve.adapters.transformers.generate as before="
-)
+from logitsieve.sampling import BackendName, Chains, OnInvalid
 
 
 def generate_kwargs(
@@ -26,35 +20,25 @@ def generate_kwargs(
     seed: Any = None,
     lane: Any = None,
     attention_mask: Any = None,
-    negative: Callable[[Any], Any] | None = None,
+    negative: Negative | None = None,
     backend: BackendName = "auto",
 ) -> dict[str, Any]:
     """Return the arguments that make a pipeline, or `model.generate`, draw with `chain`.
 
-    Where you can, call this module's `generate`, which sees the whole call. A logits processor sees
-    only ids and scores. It refuses beam search and an assistant with another tokenizer, but it
-    cannot notice any of these:
-
-    - `cache_implementation="paged"` and `generate_batch` drop it, and write other text.
-    - `output_scores` gives each drawn token a log-probability of 0.
-    - The model's own `num_return_sequences` becomes 1.
-    - A returned value that you override, such as `temperature`, has no effect or acts before the
-      chain.
-    - If you use the arguments again, a prompt that continues the last text carries on with that
-      text's step and state.
-    - Rows that have finished are still sampled, and can raise an error.
-    - Another processor that runs later may remove the drawn token. That raises a `ValueError` if
-      you appended it to the returned list. In a list of your own it shows only at a later step, so
-      it can be missed.
+    They serve any number of calls, on any threads. Each call starts at step 0 and leaves its own
+    padding out of the history. With `output_scores`, the scores are the chain's log-probabilities.
+    An option that would change the chain's distribution, or choose tokens in another way, is
+    refused by name. Continuous batching (`generate_batch` and `cache_implementation="paged"`) calls
+    no logits processor of the caller's, so it cannot be used with these arguments.
 
     `logitsieve.sample` describes the arguments that it shares in full.
 
     Args:
         chain: A stage, a chain or its text, or a list with one for each row.
-        seed: An integer in `[0, 2**64)`, or one for each row. With None, each prompt gets its own.
+        seed: An integer in `[0, 2**64)`, or one for each row. With None, each call gets its own.
         lane: Which of the seed's independent random streams to use, or one for each row.
-        attention_mask: The mask of a padded batch, so that padding is left out of the history. Pass
-            it to `model.generate` as well.
+        attention_mask: The mask of a padded batch, if you call the logits processor from a loop of
+            your own. Under `model.generate`, the call's own mask is used.
         negative: For `Guidance`, a function from the tokens generated so far, a tensor of shape
             `(batch, steps)`, to the negative prompt's next logits.
         backend: "auto", "cpu", "gpu" or "reference".
@@ -64,22 +48,7 @@ def generate_kwargs(
             the token, and values that turn off the sampling in the model's generation config.
     """
     processor = ChainProcessor(chain, seed, lane, attention_mask, negative, backend)
-    return known(NEUTRAL) | {"logits_processor": _Processors([processor])}
-
-
-class _Processors(transformers.LogitsProcessorList):  # type: ignore[name-defined,misc]
-    """Whatever is appended to this list, a check of its result comes last."""
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from super().__iter__()
-        if self and not isinstance(self[-1], ChainProcessor):
-            yield _check_a_token_is_left
-
-
-def _check_a_token_is_left(_: Any, scores: Any) -> Any:
-    if not (scores.amax(-1) > _MASKED).all():
-        raise ValueError(_TOO_LATE)
-    return scores
+    return known(NEUTRAL) | {"logits_processor": transformers.LogitsProcessorList([processor])}
 
 
 class ChainProcessor:
@@ -91,64 +60,62 @@ class ChainProcessor:
         seed: Any,
         lane: Any,
         attention_mask: Any,
-        negative: Callable[[Any], Any] | None,
+        negative: Negative | None,
         backend: BackendName,
     ) -> None:
-        self._new_sampler = functools.partial(Sampler, chain, seed=seed, lane=lane, backend=backend)
-        self._new_sampler()  # So that a bad chain is reported now.
-        self._negative = negative
-        self._real: Array | None = None
-        if attention_mask is not None:
-            self._real = to_numpy(attention_mask, "attention_mask") != 0
-        self._texts: Texts | None = None
-        self._vocabulary = 0
-        self._zeroed: Array | bool = False
-        """The rows that have had token 0 in place of their draw, as padding or by mistake."""
-        self._checks_drafts = False
+        checked = Sampler(chain, seed=seed, lane=lane, backend=backend)
+        self._chain, self._seed, self._lane, self._backend = checked.chain, seed, lane, backend
+        chains = self._chain if isinstance(self._chain, list) else [self._chain]
+        self._plans = [plan_for(one) for one in chains]
+        self._mask, self._negative = attention_mask, negative
+        self._force = Forcing()
+        self._tracker: Tracker | None = None
+        """The text of a loop that is not transformers'."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        # Drafts are checked one by one, in slices of the ids and the scores that hold them all.
-        checks_drafts = input_ids.stride(0) > input_ids.shape[1]
-        texts, self._texts = self._texts, None  # After an error, the next call starts afresh.
-        if texts and scores.shape[1] != self._vocabulary:
-            if checks_drafts or scores._is_view():
+        if (loop := current_loop()) is None:
+            return self._draw_for_other_loop(input_ids, scores)
+        for criterion in loop.stopping_criteria:
+            if isinstance(criterion, Decoding):
+                if criterion.processor is not self:
+                    raise ValueError("two of logitsieve's logits processors draw: give only one")
+                return criterion.draw(input_ids, scores)
+        return self._start(loop, input_ids.numpy(force=True), scores).draw(input_ids, scores)
+
+    def _start(self, loop: DecodingLoop, ids: Ids, scores: Any) -> Decoding:
+        self._check(loop, len(ids))
+        real = prompts.real_tokens(loop, ids, any(plan.reads_history for plan in self._plans))
+        sampler = self._new_sampler(prompts.history_of(ids, real, scores), "flag")
+        decoding = Decoding(self, loop, Tracker(sampler, ids), self._negative)
+        loop.stopping_criteria.insert(0, decoding)
+        if loop.logits_processor[-1] is not self:
+            loop.logits_processor.append(decoding.check_later_processors)
+        return decoding
+
+    def _check(self, loop: DecodingLoop, rows: int) -> None:
+        check_config(loop.config, loop.model.generation_config)
+
+    def _new_sampler(self, prompt: Ids, on_invalid: OnInvalid) -> Sampler:
+        return Sampler(
+            self._chain, seed=self._seed, lane=self._lane, prompt=prompt, backend=self._backend,
+            on_invalid=on_invalid,
+        )  # fmt: skip
+
+    def _draw_for_other_loop(self, input_ids: Any, scores: Any) -> Any:
+        """The last ids and one more token are the next step. Any others start a new text."""
+        ids = input_ids.numpy(force=True)
+        tracker, self._tracker = self._tracker, None  # After an error, the next call starts afresh.
+        if tracker and ids.shape[1] == tracker.length and tracker.is_continued_by(ids):
+            tracker.follow(ids.shape[1], ids[:, -1])
+        else:
+            real = ids >= 0 if self._mask is None else to_numpy(self._mask, "attention_mask") != 0
+            if real.shape != ids.shape:
                 raise ValueError(
-                    "logitsieve cannot take an assistant_model with another tokenizer, in whose "
-                    "vocabulary the chain has no history"
+                    f"attention_mask has shape {real.shape}, but the prompt has {ids.shape}: "
+                    "give each batch its own generate_kwargs"
                 )
-            texts = None
-        next_draw = texts.drawn if texts and texts.length == input_ids.shape[1] else None
-        if not (texts and texts.follow(input_ids)):
-            texts = self._start(input_ids.numpy(force=True), scores)
-        elif next_draw is not None and not self._checks_drafts:
-            self._check_written(input_ids[:, -1].numpy(force=True), next_draw)
-        generated = input_ids[:, texts.prompt_length :]
-        tokens = texts.draw(scores, None if self._negative is None else self._negative(generated))
-        self._texts, self._vocabulary, self._checks_drafts = texts, scores.shape[1], checks_drafts
-        return texts.leaving_only(tokens, scores)
-
-    def _start(self, ids: Ids, scores: Any) -> Texts:
-        _refuse_beam_search(ids, scores)
-        real, self._zeroed = self._real, False
-        if real is not None and real.shape != ids.shape:
-            raise ValueError(
-                f"attention_mask has shape {real.shape}, but the prompt has {ids.shape}: "
-                "give each batch its own generate_kwargs, and leave the mask out with "
-                "inputs_embeds or an encoder-decoder model. logitsieve takes no assistant_tokenizer"
-            )
-        prompt = history_of(ids, True if real is None else real, scores)
-        return Texts(self._new_sampler(prompt=prompt), ids)
-
-    def _check_written(self, written: Ids, drawn: Ids) -> None:
-        """With no token left, transformers writes 0. Padding fills no column, and never ends."""
-        zeroed = (written == 0) & (drawn != 0)
-        if zeroed.all() or (self._zeroed & (written != 0)).any():
-            raise ValueError(_TOO_LATE)
-        self._zeroed = self._zeroed | zeroed
-
-
-def _refuse_beam_search(ids: Ids, scores: Any) -> None:
-    """Beam search starts with copies of a prompt, and alone hands over log-probabilities."""
-    copies = len(ids) > 1 and np.array_equal(ids[0], ids[1])
-    if copies and bool(scores.logsumexp(-1).abs().max() < 1e-4):
-        raise ValueError("logitsieve draws one token for each row, so it cannot do beam search")
+            prompt = prompts.history_of(ids, real, scores)
+            tracker = Tracker(self._new_sampler(prompt, "raise"), ids)
+        negative = self._negative and self._negative(input_ids[:, tracker.prompt_length :])
+        tokens, self._tracker = tracker.draw(scores, negative=negative), tracker
+        return self._force(tokens, scores)

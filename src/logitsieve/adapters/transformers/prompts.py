@@ -5,23 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.adapters.transformers.options import Options, torch
+from logitsieve.adapters.transformers.loop import DecodingLoop
+from logitsieve.adapters.transformers.options import token_ids, torch
 from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array, to_numpy
 
 _ROW_BY_ROW = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 
 
-def real_tokens(model: Any, options: Options, ids: Ids, reads_history: bool) -> Array | bool:
+def history_of(ids: Ids, real: Array | bool, scores: Any) -> Ids:
+    """The prompts without their padding, or the ids outside the vocabulary that mark an image."""
+    return np.where(real & (ids < scores.shape[1]), ids, -1)
+
+
+def real_tokens(loop: DecodingLoop, ids: Ids, reads_history: bool) -> Array | bool:
     """Where the ids that the first step is shown are not padding, as the model is told."""
-    has_encoder = model.config.is_encoder_decoder
-    mask = options.given.get("decoder_attention_mask" if has_encoder else "attention_mask")
+    has_encoder = loop.model.config.is_encoder_decoder
+    mask = loop.kwargs.get("decoder_attention_mask" if has_encoder else "attention_mask")
     if mask is None:
-        pads = set(options.tokens("pad_token_id")) - set(options.tokens("eos_token_id"))
+        pads = set(token_ids(loop.config.pad_token_id)) - set(token_ids(loop.config.eos_token_id))
         return True if has_encoder else ~np.isin(ids, list(pads))
     real = to_numpy(mask, "attention_mask") != 0
     real, extra = real.repeat(len(ids) // len(real), 0), real.shape[1] - ids.shape[1]
-    if extra > 0 and reads_history and _cache_in(options.given):
+    if extra > 0 and reads_history and _cache_in(loop.kwargs):
         raise ValueError(
             "logitsieve's chain reads the history, so it needs input_ids to hold the whole text, "
             "even the part that is in the cache"
