@@ -67,7 +67,7 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .venv/vllm
 	$(VLLM_INSTALL) "pip>=25.1" >&2
 	$(VLLM_INSTALL) --editable ".[gpu]" --group vllm-on-cpu >&2
-	$(VLLM_INSTALL) --no-deps vllm==0.35.0 >&2
+	$(VLLM_INSTALL) --no-deps vllm==0.36.0 >&2
 	touch $@
 
 # Each has its own folder: beside llama.cpp, Ollama loads the wrong ggml library and crashes.

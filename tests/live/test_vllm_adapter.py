@@ -23,8 +23,11 @@ importlib.import_module("vllm.v1.worker.cpu.shm")  # First, to replace what need
 from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.parallel_sampling import ParentRequest
+from vllm.v1.request import Request
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
@@ -35,6 +38,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
 NAME = re.search(r"--logits-processors (\S+)", PAGE)[1]
 V, END = 64, 63
 CHAIN = "RepetitionPenalty(1.5) | FrequencyPenalty(1) | Mirostat(2, eta=1)"
+FLY = {"rejection_sample_method": "fly", "draft_temperature_scale": None}
 validate = loader.build_custom_logits_processors_params_validator([NAME])
 
 
@@ -59,7 +63,8 @@ def asking(chain, seed=None, lane=None, **options):
 
 class Runner:
     def __init__(self, names=(NAME,), slots=3, **parts):
-        cpu, config = torch.device("cpu"), SimpleNamespace(reasoning_config=None, **parts)
+        parts = {"reasoning_config": None, "speculative_config": None} | parts
+        cpu, config = torch.device("cpu"), SimpleNamespace(**parts)
         self.state = RequestState(slots, 64, 64, 0, V, cpu)
         processors = loader.build_custom_logits_processors(config, self.state, False, names)
         self.sampler = Sampler(
@@ -116,7 +121,9 @@ class Runner:
         ("model_config", {"logprobs_mode": "processed_logits"}, asking("", logprobs=0), "give 0"),
         ("model_config", {"is_diffusion": True}, asking(""), "diffusion"),
         ("model_config", {"skip_tokenizer_init": True}, asking("Ban(['a'])"), "no tokenizer"),
-        ("speculative_config", {"rejection_sample_method": "fly"}, asking(""), "accepts drafts"),
+        ("model_config", {"return_sampling_mask": True}, asking(""), "return-sampling-mask"),
+        ("scheduler_config", {"policy": "priority"}, asking(CHAIN, ignore_eos=True), "priority"),
+        ("speculative_config", FLY, asking(""), "accepts drafts"),
         ("watermark_config", {}, asking(""), "watermarking=false"),
     ],
 )
@@ -144,6 +151,7 @@ def test_the_real_front_end_rejects_what_its_model_cannot_serve(config, tokenize
     for params, words in [
         (asking(f"TopK(3) | Ban([{len(tokenizer)}])"), f"Ban holds the token id {len(tokenizer)}"),
         (asking("TopK(3)", logprobs=1), "processed_logprobs"),
+        (asking("TopK(3) | Ban(['lamp'])", ignore_eos=True), "ignore_eos"),
         (asking("TopK(3)", logprob_token_ids=[1]), "processed_logprobs"),
         (asking(f"DRY(1, breakers=['{'x' * 41}'])"), "40 bytes"),
         (asking(f"DRY(1, breakers={list(map(str, range(33)))})"), "32 breakers"),
@@ -195,8 +203,10 @@ def test_every_field_of_a_request_is_accounted_for():
 
 
 def test_each_request_has_its_own_chain_and_others_are_left_alone(monkeypatch):
-    # vLLM's top-k kernel does not run in the interpreter, so its torch version stands in.
-    monkeypatch.setattr("vllm.v1.sample.ops.topk_topp_sampler.HAS_TRITON", False)
+    # vLLM's top-k kernels need a GPU or its build for CPUs, so its torch version stands in.
+    monkeypatch.setattr(
+        "vllm.v1.worker.gpu.sample.sampler.apply_top_k_top_p", apply_top_k_top_p_pytorch
+    )
     runner, plain = Runner(), Runner(names=())
     for one in (runner, plain):
         one.add("plain", SamplingParams(temperature=0.9, seed=4, presence_penalty=1), [9])
@@ -238,7 +248,53 @@ def test_state_follows_a_request_through_preemption(slot, caplog):
     for _ in range(8):
         runner.step("a")
     assert runner.text("a") == by_hand(CHAIN, 7, [1, 2], 12)
-    assert "restarts" not in caplog.text
+    assert "logitsieve" not in caplog.text
+
+
+def serve_others(runner, count):
+    for other in range(count):
+        runner.add(other, asking(CHAIN, other), [5])
+        runner.step(other)
+        runner.state.remove_request(other)
+
+
+def test_state_outlasts_many_requests_and_preemptions():
+    runner = Runner(slots=1)
+    runner.add("a", asking(CHAIN, 7), [1, 2])
+    for steps in (3, 0, 2):  # A request can be preempted again before it takes a step.
+        for _ in range(steps):
+            runner.step("a")
+        runner.state.remove_request("a")
+        serve_others(runner, 10)
+        runner.add("a")
+    for _ in range(7):
+        runner.step("a")
+    assert runner.text("a") == by_hand(CHAIN, 7, [1, 2], 12)
+
+
+def test_a_request_does_not_take_the_state_of_one_with_other_logits():
+    chain, runner = "Mirostat(9, eta=1) | Allow([3])", Runner(slots=1)
+    (processor,) = runner.sampler.logits_processors[3:]
+    states = {}
+    for name, bias in [("a", 5), ("b", 50)]:
+        runner.add(name, asking(chain, 7, logit_bias={3: bias}), [1])
+        runner.step(name)
+        states[name] = processor._states[0, 2].tolist()
+        runner.state.remove_request(name)
+    runner.add("a")
+    assert processor._states[0, 2].tolist() == states["a"] != states["b"]
+
+
+def test_a_request_whose_state_is_gone_is_ended(monkeypatch):
+    monkeypatch.setattr("logitsieve.adapters.vllm.preemption.MOST_SAVED", 2)
+    runner = Runner(slots=1)
+    runner.add("a", asking(CHAIN, 7), [1, 2])
+    runner.step("a")
+    runner.state.remove_request("a")
+    serve_others(runner, 3)
+    runner.add("a")
+    runner.step("a")
+    assert runner.text("a") == [*by_hand(CHAIN, 7, [1, 2], 1), END]
 
 
 def test_a_finished_request_leaves_nothing_in_its_slot():
@@ -303,6 +359,53 @@ def test_a_chain_that_fails_later_ends_only_its_own_request():
     runner.add("good", asking(CHAIN, 7), [1])
     runner.step("bad", "good")
     assert (runner.text("bad"), runner.text("good")) == ([END], by_hand(CHAIN, 7, [1], 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_tokens": 5},
+        {"allowed_token_ids": [1, 2]},
+        {"ignore_eos": True, "stop_token_ids": [V + 5, 9]},
+    ],
+)
+def test_vllm_stops_a_request_that_has_no_token(options):
+    runner, params = Runner(), asking("Allow([1]) | Ban([1])", **options)
+    runner.add("a", params, [1])
+    runner.step("a")
+    request = Request("a", [1], params, None)
+    request.append_output_token_ids(runner.text("a"))
+    assert check_stop(request, 64)
+
+
+@pytest.mark.parametrize(
+    ("chain", "options"),
+    [
+        ("Allow([1]) | Ban([1])", {}),
+        ("Allow([1]) | LogitBias({1: -inf})", {}),
+        ("Allow([1, 2]) | NoRepeatNGram(1)", {}),
+        ("TopK(1) | Ban([1])", {}),
+        ("Temperature(0) | Allow([1])", {}),
+        ("Ban([1])", {"allowed_token_ids": [1]}),
+        ("Allow([63])", {"min_tokens": 3}),
+        (f"Ban({list(range(V))})", {}),
+    ],
+)
+def test_a_chain_that_could_fail_is_rejected_where_nothing_would_end_it(chain, options):
+    runner = Runner()
+    with pytest.raises(VLLMValidationError, match=r"every token.*ignore_eos.*stop_token_ids"):
+        runner.add("a", asking(chain, ignore_eos=True, **options), [1])
+
+
+@pytest.mark.parametrize(
+    "chain", [CHAIN, "Temperature(2) | Ban([0, (1, 2)]) | Allow([0, 2, 3]) | TopK(2)"]
+)
+def test_a_chain_that_cannot_fail_may_ignore_the_end_token(chain):
+    runner = Runner()
+    runner.add("a", asking(chain, 7, ignore_eos=True), [1])
+    for _ in range(3):
+        runner.step("a")
+    assert runner.text("a") == by_hand(chain, 7, [1], 3)
 
 
 def test_vllms_masks_hold():

@@ -4,18 +4,20 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
+from logitsieve.adapters.vllm.ending import stop_token, unbanned_token
 from logitsieve.chain import Chain
 from logitsieve.core import arguments
 from logitsieve.core.plan import Plan, plan_for
 from logitsieve.core.tokenizer import TokenTexts, named_texts
 from logitsieve.stages.history import DRY
 from logitsieve.support.extras import require
-from logitsieve.support.limits import MAX_VLLM_FEEDBACK
+from logitsieve.support.limits import MAX_VLLM_FEEDBACK, MAX_VOCABULARY
 from logitsieve.syntax import parse
 
 CHAIN, SEED, LANE = "logitsieve_chain", "logitsieve_seed", "logitsieve_lane"
 MOST_BREAKERS = 32
 """A new one takes a search of the vocabulary, for which the whole batch waits."""
+_EOS = "eos_token_id"
 _NEUTRAL = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
@@ -23,7 +25,10 @@ class Request(NamedTuple):
     plan: Plan
     seed: int | None
     lane: int
-    end_token: int | None
+    fallback_token: int
+    """For a row with no token. It ends the request, or else is one that the chain never bans."""
+    settings: str = ""
+    """What the feedback state depends on, apart from the tokens."""
     prompt_length: int = 0
     is_possible: bool = True
 
@@ -31,8 +36,8 @@ class Request(NamedTuple):
 class Engine:
     """What a request must be checked against."""
 
-    def __init__(self, config: Any, vocabulary: int) -> None:
-        self.config, self.vocabulary = config, vocabulary
+    def __init__(self, config: Any, vocabulary: int, has_end_token: bool = True) -> None:
+        self.config, self.vocabulary, self.has_end_token = config, vocabulary, has_end_token
         self.resolve = functools.lru_cache(256)(self._resolve)
 
     def option(self, *path: str) -> Any:
@@ -69,7 +74,11 @@ def asking_engine() -> Engine | None:
             config := getattr(frame.f_locals.get("self"), "vllm_config", None)
         ):
             if (engine := _asking) is None or engine.config is not config:
-                engine = _asking = Engine(config, config.model_config.get_vocab_size())
+                front = frame.f_locals["self"]
+                ends = front.renderer.get_eos_token_id(), front.generation_config_fields.get(_EOS)
+                has_end_token = any(ids not in (None, []) for ids in ends)
+                size = config.model_config.get_vocab_size()
+                engine = _asking = Engine(config, size, has_end_token)
             return engine
     return None
 
@@ -94,7 +103,26 @@ def read_request(params: Any, engine: Engine | None) -> Request | None:
         _check_engine(params, plan, engine)
     if seed is None and params.seed is not None:
         seed = params.seed % 2**64
-    return Request(plan, seed, lane or 0, params.eos_token_id)
+    fallback = _fallback_token(params, plan, engine or Engine(None, MAX_VOCABULARY))
+    masks = params.logit_bias, params.allowed_token_ids, params.bad_words, params.min_tokens
+    return Request(plan, seed, lane or 0, fallback, repr((given[CHAIN], seed, lane, masks)))
+
+
+def _fallback_token(params: Any, plan: Plan, engine: Engine) -> int:
+    if (token := stop_token(params, engine.vocabulary)) is not None:
+        return token
+    is_alone = len(engine.option("model_config", "logits_processors") or ()) <= 1
+    token = unbanned_token(params, plan, engine.vocabulary, is_alone)
+    if engine.has_end_token and not params.ignore_eos:  # The worker will be told which it is.
+        return token or 0
+    if token is None:
+        risk = "this chain could remove every token"
+    elif plan.feedback and engine.option("scheduler_config", "policy") == "priority":
+        risk = "under --scheduling-policy priority a request could outwait its feedback state"
+    else:
+        return token
+    cause = "ignore_eos" if params.ignore_eos else "a model that has no end token"
+    raise ValueError(f"{risk}, and with {cause} nothing would end it: give stop_token_ids")
 
 
 def _counter(given: dict[str, Any], name: str, bits: int) -> int | None:
@@ -133,6 +161,11 @@ def _check_engine(params: Any, plan: Plan, engine: Engine) -> None:
             f"with --logprobs-mode {mode}, vLLM would give 0 for every token that logitsieve "
             "draws. Ask for no logprobs, or serve with raw_logprobs; logitsieve.score gives the "
             "chain's own"
+        )
+    if engine.option("model_config", "return_sampling_mask") is True:
+        raise ValueError(
+            "with --return-sampling-mask, vLLM would give a set of one for every token that "
+            "logitsieve draws. Serve without it; logitsieve.draw(kept=True) gives the chain's own"
         )
     if plan.feedback and engine.option("parallel_config", "enable_batch_sharded_sampling") is True:
         raise ValueError("feedback state cannot follow it under --enable-batch-sharded-sampling")

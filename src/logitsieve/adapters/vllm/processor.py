@@ -6,13 +6,14 @@ Steps and histories are worked out from vLLM's own tensors, so the host need not
 import logging
 import math
 import weakref
-from collections import deque
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from logitsieve.adapters.vllm.admission import Engine, Request, asking_engine, read_request
+from logitsieve.adapters.vllm.ending import stop_token
+from logitsieve.adapters.vllm.preemption import Departed, SavedStates
 from logitsieve.core.device_state import DeviceState
 from logitsieve.core.plan import plan_for
 from logitsieve.sampling import draw, sample
@@ -26,14 +27,6 @@ _REMEMBERED_STEPS = 32
 """A request can be resumed at, or speculate from, any of this many latest steps."""
 
 _logger = logging.getLogger("vllm.logitsieve")
-
-
-class _Past(NamedTuple):
-    """What a request with feedback state has left behind. It may only have been preempted."""
-
-    request: Request
-    tokens: Any
-    states: Any
 
 
 class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,misc]
@@ -58,7 +51,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         self._resumed: list[int] = []
         self._served = Engine(vllm_config, req_states.vocab_size)
         ChainProcessor._in_this_process = weakref.ref(self._served)
-        self._departed: deque[_Past] = deque(maxlen=4 * slots)
+        self._departed = Departed()
         with torch.inference_mode(False):
             shape = (slots, _REMEMBERED_STEPS, 1 + MAX_VLLM_FEEDBACK)
             self._states = torch.zeros(shape, dtype=torch.float64, device=device)
@@ -72,7 +65,8 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
 
         A chain must parse, name only tokens of this model, and have no `Guidance` and at most 8
         feedback stages. vLLM's own three penalties must be off, since they would act before the
-        chain, and the request must not ask for processed log-probabilities.
+        chain, and the request must not ask for processed log-probabilities or sampling masks. If
+        the chain could remove every token, the request must have a token that ends it.
 
         Args:
             sampling_params: The request's `SamplingParams`.
@@ -87,16 +81,15 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
             sampling_params: The request's `SamplingParams`.
         """
         # vLLM has not yet written the newcomer's tokens, so the last request's are still there.
-        if past := self._past_of(req_idx):
-            self._departed.append(
-                past._replace(tokens=past.tokens.clone(), states=past.states.clone())
-            )
+        if saved := self._saved_states(req_idx):
+            self._departed.add(saved)
         self._requests[req_idx], self._lengths[req_idx] = None, 0
         try:
             request = read_request(sampling_params, self._served)
         except ValueError as error:  # Only for a caller that has skipped `validate_params`.
             _logger.error("logitsieve is ending a request: %s", error)
-            request = Request(plan_for(""), 0, 0, sampling_params.eos_token_id, is_possible=False)
+            end = stop_token(sampling_params, self._served.vocabulary) or 0
+            request = Request(plan_for(""), 0, 0, end, is_possible=False)
         if request is None:
             return False
         if request.seed is None:  # vLLM seeds this generator alike on all tensor-parallel ranks.
@@ -142,17 +135,10 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
     def _draw(self, logits: Any, ctx: Any, places: Any, slot_list: Any, depth: int) -> None:
         requests: list[Any] = [self._requests[slot] for slot in slot_list]
         facts = [
-            (
-                place,
-                slot,
-                one.prompt_length,
-                one.is_possible,
-                one.end_token or 0,
-                one.end_token is not None,
-            )
+            (place, slot, one.prompt_length, one.is_possible, one.fallback_token)
             for place, slot, one in zip(places, slot_list, requests, strict=True)
         ]
-        rows, slots, prompt_lengths, is_possible, end_tokens, has_end = self._sent(facts).T
+        rows, slots, prompt_lengths, is_possible, fallback_tokens = self._sent(facts).T
         ours, lengths = logits[rows], ctx.pos[rows] + 1
         chains = [one.plan.chain for one in requests]
         given: dict[str, Any] = {"seed": [one.seed for one in requests], "on_invalid": "flag"}
@@ -178,10 +164,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         else:
             tokens = sample(ours, chains, **given)
 
-        # vLLM must have some token. End the text if that is allowed, or else take the likeliest.
-        may_end = has_end.bool() & (ours.gather(1, end_tokens[:, None])[:, 0] > -math.inf)
-        last_resort = end_tokens.where(may_end, ours.argmax(1))
-        tokens = tokens.where((tokens >= 0) & is_possible.bool(), last_resort)
+        tokens = tokens.where((tokens >= 0) & is_possible.bool(), fallback_tokens)
         logits[rows] = ours.fill_(-math.inf).scatter_(1, tokens[:, None], 0.0)
 
     def _remember(self, slots: Any, lengths: Any, state: Any) -> None:
@@ -195,29 +178,30 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         entries = torch.cat([lengths[:, None], table], 1)
         self._states[slots, lengths % _REMEMBERED_STEPS, : entries.shape[1]] = entries
 
-    def _past_of(self, slot: int) -> _Past | None:
-        request, length = self._requests[slot], self._lengths[slot]
-        if request is None or not request.plan.feedback or not length:
+    def _saved_states(self, slot: int) -> SavedStates | None:
+        """This waits for the device, but only for a request that has feedback state."""
+        request = self._requests[slot]
+        if request is None or not request.plan.feedback:
             return None
-        return _Past(
-            request, self._engine.all_token_ids.gpu[slot, : length + 1], self._states[slot]
-        )
+        table = self._states[slot].numpy(force=True)
+        return SavedStates.of(request, self._tokens(slot, max(int(table[:, 0].max()), 0)), table)
+
+    def _tokens(self, slot: int, length: int) -> Any:
+        return self._engine.all_token_ids.gpu[slot, :length].numpy(force=True)
 
     def _restore(self, slot: int) -> None:
-        """A processor is told no request's id. But a chain and the tokens so far fix the state."""
         request, length = self._requests[slot], int(self._engine.prefill_len.np[slot])
         if request is None:
             return
-        tokens = self._engine.all_token_ids.gpu[slot, :length]
-        others = filter(None, map(self._past_of, range(len(self._requests))))
-        for past in (*others, *reversed(self._departed)):
-            entry = past.states[length % _REMEMBERED_STEPS]
-            if (
-                past.request.prompt_length == request.prompt_length
-                and past.request.plan.chain == request.plan.chain
-                and torch.equal(past.tokens[:length], tokens)
-                and entry[0] == length
-            ):
-                self._states[slot, length % _REMEMBERED_STEPS] = entry
-                return
-        _logger.warning("logitsieve has no state for a resumed request, so its feedback restarts")
+        alike = (
+            other
+            for other, one in enumerate(self._requests)
+            if one and one.settings == request.settings
+        )
+        others = filter(None, map(self._saved_states, alike))
+        if (state := self._departed.find(request, self._tokens(slot, length), others)) is None:
+            _logger.error("logitsieve is ending a resumed request, whose feedback state is gone")
+            self._requests[slot] = request._replace(is_possible=False, settings="")
+            return
+        entry = self._sent([length, *state], torch.float64)
+        self._states[slot, length % _REMEMBERED_STEPS, : len(entry)] = entry
