@@ -1,7 +1,7 @@
 import numpy as np
 
 import logitsieve as ls
-from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters._tracker import Tracker
 
 CHAIN = "FrequencyPenalty(1) | Mirostat(2, eta=1)"
 LOGITS = np.random.default_rng(0).normal(size=20)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters._tracker import Tracker
 from logitsieve.chain import Chain
 from logitsieve.core.arrays import Array
 from logitsieve.core.plan import ChainLike, plan_for

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters._tracker import Tracker
 from logitsieve.chain import Chain
 from logitsieve.core.faults import RowError
 from logitsieve.core.plan import ChainLike, plan_for

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters._tracker import Tracker
 from logitsieve.adapters.transformers.loop import DecodingLoop, own_loop_error
 from logitsieve.adapters.transformers.options import token_ids, torch
 from logitsieve.chain import Ids

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from logitsieve.adapters.tracker import Tracker
+from logitsieve.adapters._tracker import Tracker
 from logitsieve.adapters.transformers import prompts
 from logitsieve.adapters.transformers.decoding import Decoding, Forcing, Negative
 from logitsieve.adapters.transformers.loop import DecodingLoop, current_loop
