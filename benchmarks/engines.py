@@ -9,12 +9,16 @@ from unittest import mock
 import llama_cpp
 import numpy as np
 import torch
+import transformers
 
 import logitsieve as ls
 from benchmarks import data
 from benchmarks.timing import table
 from logitsieve.adapters import llama_cpp as llama_adapter
-from logitsieve.adapters.transformers import ChainProcessor, generate
+from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters.transformers import generate
+from logitsieve.adapters.transformers.decoding import Decoding
+from logitsieve.adapters.transformers.loop import DecodingLoop
 
 PROMPT, NEW, RUNS = 32, 48, 3
 SETTINGS = {"TopP(0.95)": {"top_p": 0.95}, "Typical(0.95)": {"typical_p": 0.95}}
@@ -141,11 +145,14 @@ def adapter_length() -> None:
     def line(chain: str) -> Iterator[object]:
         yield f"`{chain}`"
         for length in lengths:
-            processor = ChainProcessor(chain, 1, None, None, None, "auto")
             ids, times = torch.tensor(data.text(length + 100)).repeat(8, 1), []
+            prompt = ids[:, :length].numpy()
+            loop = DecodingLoop(None, transformers.GenerationConfig(), [], [], {})
+            tracker = Tracker(ls.Sampler(chain, seed=1, prompt=prompt), prompt)
+            decoding = Decoding(None, loop, tracker, None)
             for end in range(length, length + 100):
                 start = time.perf_counter()
-                drawn = processor(ids[:, :end], scores)
+                drawn = decoding.draw(ids[:, :end], scores)
                 times.append(time.perf_counter() - start)
                 ids[:, end] = drawn.argmax(1)
             yield f"{np.median(times) * 1e6:,.0f}"

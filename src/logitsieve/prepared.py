@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitsieve.backends.dispatch import check_name
+from logitsieve.backends.dispatch import require_gpu
 from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
 from logitsieve.core.plan import ChainLike, Plan, plan_for, read_plans
@@ -48,10 +48,8 @@ class PreparedBatch:
         room_for: Iterable[ChainLike] = (),
         device: Any = None,
     ) -> None:
-        check_name("gpu")
-        module = import_whole(
-            "logitsieve.backends.gpu.request_table"
-        )  # It imports torch and Triton.
+        require_gpu(device)
+        module = import_whole("logitsieve.backends.gpu.request_table")  # It imports Triton.
         self._size = Count(1).check("PreparedBatch: size", size)
         self._vocabulary = Count(1, MAX_VOCABULARY).check("PreparedBatch: vocabulary", vocabulary)
         history = Count(0, 2**28).check("PreparedBatch: history", history)

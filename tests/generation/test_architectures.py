@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from tiny_models import CHATML
 
 import logitsieve as ls
-from logitsieve.generation import cache as caching
 
 TEXT = np.random.default_rng(0).integers(1, 250, 120).tolist()
 NOT_CAUSAL = {"cpmant", "prophetnet", "xlm", "xlnet"}
@@ -21,11 +20,6 @@ LONG_ROPE = {
     "short_factor": [1.0] * 8, "long_factor": [4.0] * 8,
 }  # fmt: skip
 LETTERS = f"Allow({architectures.WORDS.encode('abcdefgh')})"
-
-
-@pytest.fixture(autouse=True)
-def short_chunks(monkeypatch):
-    monkeypatch.setattr(caching, "PREFILL_CHUNK", 10)
 
 
 def assert_close(found, network, ids):
@@ -50,7 +44,7 @@ def check_every_use(model, network):
         (TEXT, 12, 1, 12),  # A rewind beyond any window.
     ]:
         cache = cache.copy() if length == 43 else cache
-        while length == prompt and cache.prefill_chunk(text[:length]):
+        while length == prompt and cache.prefill_chunk(text[:length], 10):
             pass
         logits = cache.logits(text[:length], rows, prompt)
         assert len(logits) == rows

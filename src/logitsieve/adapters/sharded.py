@@ -20,6 +20,7 @@ from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import wants_flags
 from logitsieve.sampling import BackendName, Chains, OnInvalid
 from logitsieve.stages.base import is_builtin
+from logitsieve.support.eager import eager
 from logitsieve.support.extras import require
 
 torch, distributed = require("torch", "hf"), require("torch.distributed", "hf")
@@ -32,6 +33,7 @@ _MUST_MATCH = {
 }
 
 
+@eager
 def sample(
     part: Any,
     chain: Chains,

@@ -1,7 +1,6 @@
 """Which backend takes a request."""
 
 import functools
-import warnings
 from typing import Any
 
 from logitsieve.backends import host
@@ -11,6 +10,7 @@ from logitsieve.core.arrays import to_numpy
 from logitsieve.core.plan import plan_for
 from logitsieve.core.request import Request
 from logitsieve.support.background import import_whole
+from logitsieve.support.warning import warn_caller
 
 NAMES = ("auto", "reference", "cpu", "gpu")
 
@@ -19,7 +19,7 @@ def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
     if name == "gpu":
-        _require_gpu(None)
+        require_gpu(None)
 
 
 def backend_for(request: Request) -> Backend:
@@ -27,7 +27,7 @@ def backend_for(request: Request) -> Backend:
     logits, name = request.logits, request.backend
     is_cuda = getattr(logits, "is_cuda", False)
     if name == "gpu":
-        _require_gpu(logits.device if is_cuda else None)
+        require_gpu(logits.device if is_cuda else None)
     elif name != "auto":
         check_name(name)
         return host
@@ -46,7 +46,7 @@ def backend_for(request: Request) -> Backend:
     return gpu  # type: ignore[no-any-return]
 
 
-def _require_gpu(device: Any) -> None:
+def require_gpu(device: Any) -> None:
     if reason := _obstacle(device):
         raise RuntimeError(f"the GPU backend cannot run: {reason}")
 
@@ -58,7 +58,7 @@ def _obstacle(device: Any) -> str | None:
 
 
 def _host_because(reason: str) -> Backend:
-    warnings.warn(f"logitsieve is copying logits to the CPU: {reason}", stacklevel=4)
+    warn_caller(f"logitsieve is copying logits to the CPU: {reason}")
     return host
 
 

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
 
-PREFILL_CHUNK = 512
 _TEMPLATE_TAIL = 16
 """A chat's next turn can rewrite this many of a prompt's last tokens, such as an open `<think>`."""
 _CHECKPOINT_INTERVAL, _RECENT_CHECKPOINTS = 32, 2
@@ -54,9 +53,9 @@ class Cache(ABC):
         new = len(ids) - kept
         return kept if self._can_extend or new == 1 or new * _PREFILL_SPEEDUP <= len(ids) else 0
 
-    def prefill_chunk(self, prompt: list[int]) -> bool:
+    def prefill_chunk(self, prompt: list[int], size: int) -> bool:
         """Run some of a long prompt, so that no pass is long. False once little is left."""
-        end = self.reusable(prompt) + PREFILL_CHUNK
+        end = self.reusable(prompt) + size
         if not self._has_same_rope(end, len(prompt)):
             end = self._rope_switch + 1
         if is_long := self._can_extend and end < len(prompt) - _TEMPLATE_TAIL:

@@ -33,6 +33,7 @@ class GgufModel(Runner):
         known = ["cpu", *(["cuda"] if llama_cpp.llama_supports_gpu_offload() else [])]
         if device is not None and device not in known:
             raise ValueError(f"there is no device {device!r}: llama.cpp finds {', '.join(known)}")
+        self.is_on_gpu = (device or known[-1]) != "cpu"
         cpus = os.cpu_count() or 1
         try:
             with contextlib.redirect_stderr(io.StringIO()):

@@ -51,6 +51,7 @@ class Runner(Model, ABC):
     unknown_token: int | None = None
     template_source: str
     """It is empty if the model has no chat template."""
+    is_on_gpu: bool
     adds_start_to_chats = False
     """A chat gets the tokenizer's start token even if the template writes none."""
 
@@ -73,6 +74,11 @@ class Runner(Model, ABC):
     @functools.cached_property
     def texts(self) -> TokenTexts:
         return TokenTexts(self.tokenizer)
+
+    @property
+    def prefill_chunk_size(self) -> int:
+        """It is fixed, since a size that followed the clock would vary the logits' rounding."""
+        return 512 if self.is_on_gpu else 128
 
     @property
     def has_chat_template(self) -> bool:

@@ -64,7 +64,8 @@ class Reader:
             models["draft"] = task.draft
         for role, model in models.items():
             for index, prompt in enumerate(task.prompts):
-                if (cache := self._cache(role, model, index)).prefill_chunk(prompt):
+                cache = self._cache(role, model, index)
+                if cache.prefill_chunk(prompt, model.prefill_chunk_size):
                     if cache is self.cache:
                         self.cached_tokens = min(self.cached_tokens, cache.reused)
                     return True

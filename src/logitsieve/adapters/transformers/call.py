@@ -10,6 +10,7 @@ from logitsieve.adapters.transformers.loop import DecodingLoop, own_loop_error
 from logitsieve.adapters.transformers.options import Options, torch, transformers
 from logitsieve.adapters.transformers.processor import ChainProcessor
 from logitsieve.chain import Chain, Ids
+from logitsieve.core.plan import check_chain_list
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import Chains, OnInvalid
@@ -44,6 +45,7 @@ def generate(
         before: Logits processors to run ahead of the chain, such as a grammar's.
         **kwargs: The arguments of `model.generate`, including its inputs.
     """
+    check_chain_list(_listed(chain))
     if (tokenizer := kwargs.get("tokenizer")) is not None:
         resolve = TokenTexts(tokenizer).resolve
         chains = list(map(resolve, _listed(chain)))

@@ -21,6 +21,7 @@ torch = require("torch", "hf")
 class TransformersModel(Runner):
     def __init__(self, name: str, device: str | None = "cpu") -> None:
         self.name, self.device = name, _device(device)
+        self.is_on_gpu = self.device.type != "cpu"
         try:
             # Few processors have fast 16-bit matrix products.
             dtype = torch.float32 if self.device.type == "cpu" else "auto"
