@@ -10,8 +10,7 @@ from test_custom_stage import NotAgain
 import logitsieve as ls
 from logitsieve.settings.engines import PROFILES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
+PLAIN_MODEL = ls.parse_settings({"transformers_version": "5"})
 NARROWING = ["Greedy()", "TopK(2)", "TopK(3, ties='keep')", "TopP(0.5)", "MinP(1)", "Epsilon(0.4)"]
 chains = st.lists(stages(6) | st.sampled_from(NARROWING).map(ls.parse), max_size=4).map(ls.Chain)
 
@@ -161,12 +160,16 @@ def test_the_advice_gives_argmax_in_every_engine(engine):
     wishes = {"temperature": 0.7, "do_sample": True, "repeat_penalty": 1.2, "mirostat": 2}
     wishes |= {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {"1": 5}}
     stated = {name: value for name, value in wishes.items() if PROFILES[engine].can_state(name)}
-    changes = ls.audit(ls.parse_settings(stated, engine)).changes
+    changes = ls.audit(ls.parse_settings(stated, engine, base=PLAIN_MODEL)).changes
     stated = ls.parse_settings(stated, engine).stated
-    assert ls.audit(ls.parse_settings(stated | changes, engine)).verdict == "argmax"
+    result = ls.audit(ls.parse_settings(stated | changes, engine, base=PLAIN_MODEL))
+    assert (result.verdict, result.could_overturn) == ("argmax", ())
     for name in changes:
         fewer = {key: value for key, value in changes.items() if key != name}
-        assert ls.audit(ls.parse_settings(stated | fewer, engine)).verdict != "argmax"
+        assert (
+            ls.audit(ls.parse_settings(stated | fewer, engine, base=PLAIN_MODEL)).verdict
+            != "argmax"
+        )
 
 
 @pytest.mark.parametrize(
@@ -204,7 +207,7 @@ def test_what_the_chain_leaves_out_makes_the_verdict_unknown(source, engine):
 
 
 def test_the_advice_leaves_a_working_shortcut_alone():
-    settings = ls.parse_settings("llama-cli --temp 0 --repeat-penalty 1.1")
+    settings = ls.parse_settings("llama-cli --temp 0 --repeat-penalty 1.1", base=PLAIN_MODEL)
     assert ls.audit(settings).changes == {"repeat_penalty": 1}
 
 

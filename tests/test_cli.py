@@ -291,9 +291,16 @@ def test_every_command_stops_at_a_part_that_was_not_read(model_folder):
         assert_refused(run(command, "Hi", "--model", model_folder, "--settings", text), "$MORE")
 
 
+def test_settings_that_no_chain_holds_are_refused_with_the_nearest_chain(model_folder):
+    result = run("generate", "Hi", "--model", model_folder, "--settings", "m.generate(num_beams=2)")
+    assert_refused(result, "num_beams")
+    assert "--chain 'Greedy()'" in result.stderr
+
+
 def test_audit_tells_python_from_a_chain_and_picks_a_model():
     assert run("audit", "SamplingParams(temperature=0)", "--expect", "argmax").exit_code == 0
-    assert run("audit", "model.generate(ids)", "--expect", "argmax").exit_code == 0
+    assert run("audit", "model.generate(ids, do_sample=False)", "--expect", "argmax").exit_code == 0
+    assert run("audit", "model.generate(ids)", "--expect", "argmax").exit_code == 3
     assert run("audit", "top_k=1", "--engine", "vllm", "--expect", "argmax").exit_code == 0
     presets = "[cold]\ntemp = 0\n[warm]\ntemp = 1"
     assert_refused(run("audit", presets), "cold, warm")

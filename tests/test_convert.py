@@ -1,4 +1,5 @@
 import json
+import pickle
 import shlex
 
 import numpy as np
@@ -11,14 +12,13 @@ from test_cases import read_cases
 import logitsieve as ls
 from logitsieve import convert
 from logitsieve.settings.engines import PROFILES
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+from logitsieve.settings.findings import missing_from_chain
 
 COMMON = [ls.Temperature, ls.TopK, ls.TopP, ls.MinP, ls.Greedy, ls.RepetitionPenalty, ls.Ban]
 
 
 def assert_same_distribution(chain, text, engine, seed=0, size=96):
-    other, rng = ls.parse_settings(text, engine).chain, np.random.default_rng(seed)
+    other, rng = ls.parse_settings(text, engine).partial_chain, np.random.default_rng(seed)
     for _ in range(6):
         logits = rng.normal(size=size) * rng.choice([0.3, 3])
         given = {
@@ -39,7 +39,7 @@ def assert_same_distribution(chain, text, engine, seed=0, size=96):
     st.integers(0, 2**32),
 )
 def test_an_exact_conversion_reads_back_to_the_same_distribution(chain, engine, seed):
-    result = convert(chain, engine)
+    result = convert(chain, engine, nearest=True)
     if result.differences:
         assert ls.parse_settings(result.text, engine).engine == engine
     else:
@@ -54,7 +54,7 @@ def test_real_settings_convert_to_their_own_engine_and_soundly_to_others(case):
         if engine == source.engine:
             assert result.differences == []
         if not result.differences:
-            assert_same_distribution(source.chain, result.text, engine)
+            assert_same_distribution(source.partial_chain, result.text, engine)
 
 
 @pytest.mark.parametrize("engine", PROFILES)
@@ -86,10 +86,27 @@ def test_hidden_defaults_are_turned_off(chain, engine):
         ("llama-cli --top-k 0", "koboldcpp", "koboldcpp adds TopK(3000)"),
         ("llama-cli --xtc-probability 1", "text-generation-webui", "skips XTC when"),
         ("llama-cli --top-k 1 $MORE", "llama.cpp", "$MORE was not read"),
+        ("model.generate(ids)", "vllm", "do_sample is not stated"),
+        ("llama-cli --xtc-probability 1", "mlx-lm", "spare the newline and the end tokens"),
+        ("SamplingParams(bad_words=['a'])", "llama.cpp", "Ban(['a']"),
     ],
 )
 def test_what_differs_is_said(source, engine, words):
-    assert words in "\n".join(convert(ls.parse_settings(source), engine).differences)
+    result = convert(ls.parse_settings(source), engine)
+    assert words in "\n".join(result.differences)
+    for read in (lambda one: one.text, tuple, lambda one: pickle.loads(pickle.dumps(one)).text):
+        with pytest.raises(ValueError, match="nearest=True") as caught:
+            read(result)
+        assert words in str(caught.value)
+    nearest = convert(ls.parse_settings(source), engine, nearest=True)
+    assert nearest.differences == result.differences
+    assert ls.parse_settings(nearest.text).engine == engine
+
+
+def test_an_exact_conversion_unpacks_and_pickles():
+    result = convert("TopK(3)", "vllm")
+    text, differences, _ = pickle.loads(pickle.dumps(result))
+    assert (text, differences) == (result.text, [])
 
 
 def test_llama_cpp_can_take_another_order():
@@ -135,14 +152,16 @@ def test_settings_come_back_exact_to_their_own_engine(engine, given, with_tokeni
     source = ls.parse_settings(given, engine, tokenizer=tokenizer)
     result = convert(source, engine)
     again = ls.parse_settings(result.text, tokenizer=tokenizer)
-    assert (result.differences, again.engine, again.chain) == ([], engine, source.chain)
+    assert (result.differences, again.engine) == ([], engine)
+    assert again.partial_chain == source.partial_chain
+    assert missing_from_chain(again.findings) == missing_from_chain(source.findings)
     assert source.stated.keys() <= again.stated.keys()
 
 
 @pytest.mark.parametrize("engine", PROFILES)
 @pytest.mark.parametrize("chain", ["", "Greedy()", "Mirostat(3)", "TopK(7) | Temperature(0.5)"])
 def test_the_output_shows_its_engine(chain, engine):
-    text = convert(chain, engine).text
+    text = convert(chain, engine, nearest=True).text
     assert ls.parse_settings(text) == ls.parse_settings(text, engine)
 
 

@@ -6,8 +6,6 @@ import pytest
 
 import logitsieve as ls
 
-pytestmark = pytest.mark.filterwarnings("ignore:logit_bias")
-
 BOTH = {"temperature": 0.5, "top_k": 7}
 FLAGS, BODY = "--temp 0.5 --top-k 7", '{"temperature": 0.5, "top_k": 7}'
 IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
@@ -32,6 +30,15 @@ LLAMA_CPP = [
     "UNUSED='--min-p 1'\nllama-server -m $MODEL -t $(nproc) -p \"$(cat p)\" -s $RANDOM " + FLAGS,
     "llama-server -m <model> \\\n  --temp 0.5 `# warm` \\\n  --top-k 7",
     # Launchers.
+    f'start "llama-server" cmd /k "llama-server.exe -m a.gguf {FLAGS}"',
+    f'start "llama-server" cmd /k llama-server.exe {FLAGS}',
+    f'start "llama-server on 8080" /min llama-server.exe {FLAGS}',
+    f'start /min "ollama" /D "C:\\llama-server" cmd /c "cd bin && llama-server.exe {FLAGS}"',
+    f'start "" "C:\\My tools\\llama-server.exe" {FLAGS}',
+    f'start "llama-server" cmd /k ""C:\\My tools\\llama-server.exe" {FLAGS}"',
+    f'tmux new -s llama-server -d "llama-server {FLAGS}"',
+    f"screen -S llama-server -d -m llama-server {FLAGS}",
+    f"systemd-run --unit llama-server --user llama-server {FLAGS}",
     f"sudo -u me taskset -c 0-7 numactl --interleave=all /opt/llama-server {FLAGS}",
     f"tmux new -d -s llama-server 'llama-server {FLAGS}'",
     f"screen -dmS llama-server llama-server {FLAGS}",
@@ -79,6 +86,8 @@ LLAMA_CPP = [
     json.dumps([{"id": 0, "is_processing": False, "params": BOTH}, {"is_processing": False}]),
 ]
 VLLM = [
+    "model: m\noverride-generation-config:\n  temperature: 0.5\n  top_k: 7\nenforce-eager: true",
+    """max_model_len: 9\noverride_generation_config: '{"temperature": 0.5, "top_k": 7}'""",
     f"vllm serve $MODEL --max-model-len $LEN -tp 2 --override-generation-config '{BODY}'",
     f"CUDA_VISIBLE_DEVICES=0 uv run --with vllm vllm serve m --override_generation_config='{BODY}'",
     "python3 -m vllm.entrypoints.openai.api_server --model m --enforce-eager "
@@ -303,3 +312,8 @@ def test_vllm_can_leave_the_models_settings_out(text):
     model = ls.parse_settings({"do_sample": True, "top_k": 1})
     assert ls.parse_settings("vllm serve m", base=model).chain == ls.TopK(1)
     assert ls.parse_settings(text, base=model).chain == ls.Chain()
+
+
+def test_a_broken_vllm_config_is_not_taken_for_a_list():
+    with pytest.raises(ValueError, match=r"YAML is broken.*line 3"):
+        ls.parse_settings("model: m\noverride-generation-config:\n\ttemperature: 0", "vllm")

@@ -7,11 +7,11 @@ import pytest
 
 import logitsieve as ls
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(needs a tokenizer|not known here)")
-
 FOLDER = Path(__file__).parent / "cases" / "pasted"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 DECLINED = {
+    "comment-inside-command.sh": "# -c 16384",
+    "generate-with-model-defaults.txt": "do_sample is not stated",
     "lmstudio-preset.json": "llm.prediction.temperature",
     "shell-default-var.txt": "${TEMP:-0.6}",
     "shell-unset-var.sh": "$EXTRA_ARGS",

@@ -146,9 +146,10 @@ def test_what_the_engine_would_refuse(engine, given, words):
 
 def test_text_needs_a_tokenizer(tokenizer):
     command = "llama-cli --samplers dry --dry-multiplier 1 --ignore-eos"
-    with pytest.warns(UserWarning, match="dry_sequence_breakers|ignore_eos") as caught:
-        assert ls.parse_settings(command).chain == ls.DRY(1, window=64)
-    assert len(caught) == 2
+    with pytest.raises(ValueError, match="ignore_eos"):
+        _ = ls.parse_settings(command).chain
+    breakers = ["\n", ":", '"', "*"]
+    assert ls.parse_settings(command).partial_chain == ls.DRY(1, window=64, breakers=breakers)
     ban, dry = ls.parse_settings(command, tokenizer=tokenizer).chain
     assert ban == ls.Ban([tokenizer.eos_token_id])
     assert {*tokenizer.encode("\n"), *tokenizer.encode("*")} <= set(dry.breakers)
@@ -157,6 +158,63 @@ def test_text_needs_a_tokenizer(tokenizer):
     assert list(old.chain[0].exempt) == tokenizer.encode("\n")
     biased = ls.parse_settings({"logit_bias": [["ab", 1]]}, "llama.cpp", tokenizer=tokenizer)
     assert biased.chain[0] == ls.LogitBias(dict.fromkeys(tokenizer.encode("ab"), 1))
+
+
+@pytest.mark.parametrize(
+    "source", ["llama-cli --dry-multiplier 1", "SamplingParams(bad_words=['ab'], top_k=3)"]
+)
+def test_text_stays_in_the_chain_until_it_is_resolved(source, tokenizer):
+    chain = ls.parse_settings(source).chain
+    assert ls.resolve_text(chain, tokenizer) == ls.parse_settings(source, tokenizer=tokenizer).chain
+    with pytest.raises(ValueError, match="resolve_text"):
+        ls.sample([0.0, 1.0], chain, generated=[0])
+    assert ls.audit(ls.parse_settings(source)).verdict == "random"
+
+
+def test_a_pickle_whose_chain_lost_its_text_has_it_again():
+    settings = ls.parse_settings("llama-cli --dry-multiplier 1")
+    message = "the text ['*'] needs a tokenizer, so the chain runs without it"
+    lost = {"topic": "left out", "setting": "dry_sequence_breakers", "message": message}
+    old = object.__new__(ls.Settings)
+    old.__setstate__(settings.__getstate__() | {"chain": ls.Chain(), "findings": [lost]})
+    assert old.chain == settings.chain
+
+
+@pytest.mark.parametrize(
+    ("source", "engine", "setting", "a_tokenizer_helps"),
+    [
+        ({"logit_bias": [["ab", 1]]}, "llama.cpp", "logit_bias", True),
+        ({"min_tokens": 3}, "vllm", "min_tokens", True),
+        ("./main --repeat-penalty 2", None, "penalize_nl", True),
+        ("mlx_lm.generate --temp 1 --xtc-probability 1", None, "xtc_probability", True),
+        ({"prompt": "", "temperature": 1, "xtc_probability": 1}, "mlx-lm", "xtc_probability", True),
+        ({"dry_multiplier": 1}, "text-generation-webui", "dry_multiplier", True),
+        ({"tfs": 0.9}, "text-generation-webui", "tfs", False),
+        ({"num_beams": 3}, "transformers", "num_beams", False),
+        ({"banned_tokens": ["a"]}, "koboldcpp", "banned_tokens", False),
+    ],
+)
+def test_a_chain_that_lacks_something_is_refused(
+    source, engine, setting, a_tokenizer_helps, tokenizer
+):
+    settings = ls.parse_settings(source, engine)
+    with pytest.raises(ValueError, match=f"{setting}: .*partial_chain"):
+        _ = settings.chain
+    assert isinstance(settings.partial_chain, ls.Chain)
+    settings = ls.parse_settings(source, engine, tokenizer=tokenizer)
+    if a_tokenizer_helps:
+        assert settings.chain == settings.partial_chain
+    else:
+        with pytest.raises(ValueError, match=setting):
+            _ = settings.chain
+
+
+def test_mlx_lms_programs_spare_the_newline_and_the_end(tokenizer):
+    command = "mlx_lm.generate --temp 1 --xtc-probability 1"
+    (xtc,) = ls.parse_settings(command, tokenizer=tokenizer).chain
+    assert set(xtc.exempt) == {*tokenizer.encode("\n"), tokenizer.eos_token_id}
+    (xtc,) = ls.parse_settings("make_sampler(temp=1, xtc_probability=1)").chain
+    assert not xtc.exempt
 
 
 def test_each_engine_takes_its_own_part_of_a_models_settings():
@@ -271,7 +329,6 @@ def test_a_sillytavern_preset_means_something_else_in_each_engine(engine, more, 
     assert "rep_pen_decay" in [one.setting for one in settings.findings]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "more", [{"skew": 0.5}, {"banned_tokens": "[5]"}, {"logit_bias": [{"text": "a", "value": 1}]}]
 )

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 
 import logitsieve as ls
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(needs a tokenizer|not known here)")
-
 FOLDER = Path(__file__).parent / "cases" / "settings"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 SAVINGS = {

@@ -70,6 +70,10 @@ SERVICE = "services:\n  llm:\n    image: ghcr.io/ggml-org/llama.cpp:server\n    
         ("[a]\ntemp = 0\ntop-a = 1", "top-a"),
         (f"{VLLM} --config more.yaml", "more.yaml"),
         (f"{VLLM} --generation-config ./mine", "./mine"),
+        ("model: m\ngeneration-config: ./mine", "./mine"),
+        ("max-model-len: 9\ntemperature: 0", "temperature"),
+        ("max-model-len: 9\nlogits-processors: [a.B]", "logits-processors"),
+        ("override-generation-config:\n  temperature: ${T}", "${T}"),
         (f"{VLLM} --logits-processors a:B", "--logits-processors"),
         (f"{VLLM} --enforce-eager $MORE", "$MORE"),
         (f"{VLLM} --repetition-penalty 2", "--repetition-penalty"),
@@ -89,6 +93,13 @@ SERVICE = "services:\n  llm:\n    image: ghcr.io/ggml-org/llama.cpp:server\n    
         (f"{json.dumps(REQUEST)}\nThe server has --repeat-penalty 2", "--repeat-penalty"),
         ("#!/bin/sh\nLLAMA_ARG_TOP_K=1\nllama-server", "LLAMA_ARG_TOP_K"),
         ("llama-server \\\n  # --top-k 20 \\\n  --temp 0", "# --top-k 20"),
+        ("llama-server \\\n  # first \\\n  -c 9 \\ # second\n  --temp 0", "# first"),
+        ("llama-server \\\n  # first\n  # second\n  --temp 0", "# first"),
+        ("llama-server -c 9 \\ # first\n  -n 5 \\ # second\n  --temp 0", "# first"),
+        ("llama-server -c 9 # first \\\n  --temp 0", "# first"),
+        ("llama-server --temp 0 -m \\\n  # first \\\n  a.gguf", "# first"),
+        (".\\llama-server.exe `\n  # first `\n  --temp 0", "# first"),
+        ("llama-server.exe ^\nrem first ^\n  --temp 0", "rem first"),
         (SERVICE.replace("--temp 0", ">\n      --temp 0\n      # hm\n      --min-p 1"), "#"),
         (f"{GREEDY} --webui-config '{{\"temperature\": 1}}'", "--webui-config"),
         ("model.generate(ids, logits_processor=mine)", "logits_processor"),
@@ -118,9 +129,11 @@ def test_the_part_is_named(source, part):
     assert (result.verdict, result.changes) == ("unknown", {})
     assert part in str(result).partition("Not read:")[2]
     assert any("was not read" in one for one in ls.convert(found, found.engine).differences)
-    with pytest.warns(UserWarning, match="not read") as caught:
-        assert pickle.loads(pickle.dumps(found)).chain == result.chain
-    assert part in str(caught[0].message)
+    again = pickle.loads(pickle.dumps(found))
+    with pytest.raises(ValueError, match="not read") as caught:
+        _ = again.chain
+    assert part in str(caught.value)
+    assert again.partial_chain == result.chain
 
 
 @pytest.mark.parametrize(

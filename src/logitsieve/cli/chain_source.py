@@ -1,16 +1,17 @@
 """The chain that a command runs: from --chain, or from another engine's settings."""
 
+import shlex
 from pathlib import Path
 from typing import Any, NoReturn
 
 from logitsieve.chain import Chain
 from logitsieve.cli import options
 from logitsieve.cli.output import say_findings
-from logitsieve.cli.sources import find_source, read_settings
+from logitsieve.cli.sources import find_source, models_own
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.settings.engines import native_name, profile_of
-from logitsieve.settings.findings import unread_in
-from logitsieve.settings.settings import Settings, provenance
+from logitsieve.settings.findings import missing_from_chain, unread_in
+from logitsieve.settings.settings import Settings, build, provenance
 from logitsieve.stages.edit import Guidance
 from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
@@ -25,10 +26,24 @@ class _NoText:
     encode = decode = __len__ = _refuse
 
 
-def _whole(settings: Settings) -> Settings:
+def _all_read(settings: Settings) -> Settings:
     if unread := unread_in(settings.findings):
         parts = "".join(f"\n  {visible(str(finding))}" for finding in unread)
         raise ValueError(f"--settings were not all read, so their chain is not known:{parts}")
+    return settings
+
+
+def _as_written(settings: Settings) -> Chain:
+    return Chain(step.stage for step in provenance(settings).steps)
+
+
+def _whole(settings: Settings) -> Settings:
+    if missing := missing_from_chain(_all_read(settings).findings):
+        parts = "".join(f"\n  {visible(str(finding))}" for finding in missing)
+        raise ValueError(
+            f"--settings cannot all be put in a chain:{parts}\n"
+            f"To go without that, pass --chain {shlex.quote(str(_as_written(settings)))}"
+        )
     return settings
 
 
@@ -50,7 +65,7 @@ class ChosenChain:
             raise ValueError(f"{'--pick' if engine is None else '--engine'} goes with --settings")
         self.stages = options.load_plugins(plugins)
         self._engine, self._negative_prompt = engine, negative_prompt
-        self._source = None if settings is None else find_source(settings, engine, pick)
+        self._source = None if settings is None else find_source(settings, pick)(engine)
         self.seed: int | None = None
         """The settings' own seed, if they fix one."""
         self.shown: Chain
@@ -58,9 +73,9 @@ class ChosenChain:
         if self._source is None:
             self.shown = parse(options.DEFAULT_CHAIN if text is None else text, self.stages)
         else:
-            found = _whole(read_settings(self._source, engine, None))
+            found = _all_read(build(self._source, engine, None, None))
             seed = found.values.get(native_name("seed", profile_of(found.engine)) or "")
-            self.shown = found.chain
+            self.shown = found.partial_chain
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
 
@@ -75,11 +90,12 @@ class ChosenChain:
             return (texts or TokenTexts(_NoText())).resolve(self.shown)
         if not any(layer.end_tokens for layer in self._source.layers()):
             self._source.end_tokens = end_tokens
-        found = _whole(read_settings(self._source, self._engine, model, texts))
+        base = None if model is None else models_own(model)
+        found = _whole(build(self._source, self._engine, base, texts))
         say_findings(found)
-        self.shown = Chain(step.stage for step in provenance(found).steps)
+        self.shown = _as_written(found)
         self._check_guidance(found.chain)
-        return found.chain
+        return found.chain if texts else TokenTexts(_NoText()).resolve(found.chain)
 
     def _check_guidance(self, chain: Chain) -> None:
         guided = any(isinstance(stage, Guidance) for stage in chain)

@@ -8,6 +8,7 @@ from logitsieve.cli import options
 from logitsieve.cli.output import DIFFERS, say, say_findings
 from logitsieve.cli.sources import read_settings_or_chain
 from logitsieve.settings import converting
+from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE
 from logitsieve.settings.findings import unread_in
 from logitsieve.settings.settings import Settings
 from logitsieve.support.terminal import visible
@@ -26,7 +27,7 @@ def convert(
 ) -> None:
     """Write settings for another engine, with its hidden defaults turned off."""
     found = read_settings_or_chain(source, engine, model, pick, plugins)
-    result = converting.convert(found, to)
+    result = converting.convert(found, to, nearest=nearest)
     if isinstance(found, Settings):
         say_findings(found, also_left_out=False)
     for note in result.notes:
@@ -34,7 +35,9 @@ def convert(
     for difference in result.differences:
         say(f"differs: {visible(difference)}")
     if result.differences and not nearest:
-        is_partial = isinstance(found, Settings) and unread_in(found.findings)
+        is_partial = isinstance(found, Settings) and (
+            unread_in(found.findings) or UNSTATED_DO_SAMPLE in result.differences
+        )
         problem = (
             "the settings were not all read" if is_partial else f"{to} cannot run the same chain"
         )

@@ -1,21 +1,26 @@
 """Finds the settings that a command's argument names: a file, a folder, a model, text or stdin."""
 
+import functools
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from logitsieve.chain import Chain
 from logitsieve.cli.options import load_plugins
+from logitsieve.settings.engines import profile_of
+from logitsieve.settings.findings import Topic
 from logitsieve.settings.loading import (
+    Reader,
     is_chain,
     looks_like_settings,
-    read_path,
+    path_reader,
+    read_over,
     read_source,
-    read_stream,
+    stream_reader,
 )
-from logitsieve.settings.readers.source import Source
+from logitsieve.settings.local_models import find_model
+from logitsieve.settings.readers.source import Format
 from logitsieve.settings.settings import Settings, build
 from logitsieve.support.extras import require
 from logitsieve.syntax import parse
@@ -26,25 +31,28 @@ _FILE_NAME = re.compile(
 )
 
 
-def find_source(argument: str, engine: str | None, pick: str | None = None) -> Source:
+def find_source(argument: str, pick: str | None = None) -> Reader:
     if argument == "-":
-        return read_stream(sys.stdin.buffer, engine, pick)
+        return stream_reader(sys.stdin.buffer, pick)
     if os.path.exists(argument):  # noqa: PTH110 (unlike Path's, it takes text too long for a name)
-        return read_path(Path(argument), engine, pick)
+        return path_reader(Path(argument), pick)
     if _HUB_NAME.fullmatch(argument) and not _FILE_NAME.search(argument):
-        return _from_hub(argument, engine, pick)
+        return _from_hub(argument, pick)
     if re.search(r"[\s={(]", argument) and looks_like_settings(argument):
-        return read_source(argument, engine, pick)
+        return functools.partial(read_source, argument, pick=pick)
     raise ValueError(f"there is no file or folder {argument!r}")
 
 
-def _from_hub(name: str, engine: str | None, pick: str | None) -> Source:
+def _from_hub(name: str, pick: str | None) -> Reader:
     hub = require("huggingface_hub", "hf")
     for file in ("generation_config.json", "config.json"):
         try:
-            return read_path(Path(hub.hf_hub_download(name, file)).parent, engine, pick)
+            return path_reader(Path(hub.hf_hub_download(name, file)).parent, pick)
         except hub.errors.EntryNotFoundError as error:
             reason = error
+            is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if is_offline and hub.try_to_load_from_cache(name, file) is None:
+                break  # The model may well have this file.
         except OSError as error:
             reason = error
             break
@@ -52,12 +60,27 @@ def _from_hub(name: str, engine: str | None, pick: str | None) -> Source:
     raise ValueError(f"{name!r} is no file or folder here, nor a model on the hub: {first_line}")
 
 
-def read_settings(
-    source: Source, engine: str | None, model: str | None, tokenizer: Any = None
+def models_own(model: str) -> Settings:
+    return build(find_source(model)(None), None, None, None)
+
+
+def _read_settings(
+    argument: str, engine: str | None, base: Settings | None, pick: str | None
 ) -> Settings:
-    """The settings, laid over the model's own if a model is named."""
-    base = None if model is None else build(find_source(model, None), None, None, None)
-    return build(source, engine, base, tokenizer)
+    """With no `base`, they are laid over those of the model that they name, if it is on disk."""
+    source, engine = read_over(base, find_source(argument, pick), engine)
+    folders = [Path()]
+    if os.path.isfile(argument):  # noqa: PTH113
+        beside = Path(argument).parent
+        folders = [beside] if source.format == Format.MODELFILE else [Path(), beside]
+    family = profile_of(engine or source.engine).family
+    if base is None and (path := find_model(source, family, folders)):
+        try:
+            base = build(path_reader(path)(None), None, None, None)
+            source.note(Topic.ASSUMED, "", f"the model's own settings were read from {path}")
+        except (OSError, ValueError) as error:
+            source.note(Topic.NOTE, "", f"the model that is named could not be read: {error}")
+    return build(source, engine, base, None)
 
 
 def read_settings_or_chain(
@@ -74,4 +97,5 @@ def read_settings_or_chain(
                 "a chain says all there is, so --engine, --model and --pick do not go with it"
             )
         return parse(argument, stages)
-    return read_settings(find_source(argument, engine, pick), engine, model)
+    base = None if model is None else _read_settings(model, None, None, None)
+    return _read_settings(argument, engine, base, pick)

@@ -16,7 +16,7 @@ from logitsieve.support.terminal import inert
 
 
 def as_settings(wanted: Export, chain: PageChain) -> dict[str, Any]:
-    result = convert(chain.chain(), wanted.form)
+    result = convert(chain.chain(), wanted.form, nearest=True)  # The page lists what differs.
     notes = [f"not the same chain: {difference}" for difference in result.differences]
     notes += ["these settings do not hold the phrases to avoid"] * bool(wanted.phrases)
     return {"text": result.text, "notes": notes + result.notes}

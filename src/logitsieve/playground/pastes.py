@@ -13,7 +13,7 @@ from logitsieve.playground.chains import PageChain
 from logitsieve.playground.messages import NotReadyError, Paste, StageError
 from logitsieve.settings.auditing import Audit, audit
 from logitsieve.settings.auditing.report import Link
-from logitsieve.settings.findings import Topic, unread_in
+from logitsieve.settings.findings import missing_from_chain, unread_in
 from logitsieve.settings.loading import is_chain, looks_like_settings, read_source
 from logitsieve.settings.profile import family_of
 from logitsieve.settings.readers.source import Format, Source
@@ -65,9 +65,13 @@ def _read_settings(paste: Paste, model: Runner | None) -> Json:
     if unread := unread_in(settings.findings):
         problem = f"these settings were not all read, so their chain is not known: {unread[0]}"
         return found | {"error": inert(problem)}
-    if model is None and any(finding.topic == Topic.LEFT_OUT for finding in settings.findings):
-        return found | {"error": "These settings will be read when the model is ready."}
+    missing = missing_from_chain(settings.findings)
     chain = Chain(step.stage for step in provenance(settings).steps)
+    if model is None and (missing or named_texts(chain)):
+        return found | {"error": "These settings will be read when the model is ready."}
+    if missing:
+        problem = f"these settings cannot all be put in a chain: {missing[0]}"
+        return found | {"error": inert(f"{problem}. To go without that, paste: {chain}")}
     return found | {"chain": str(chain), "stages": PageChain(str(chain), (), model).cards()}
 
 

@@ -16,7 +16,7 @@ from logitsieve.settings.engines.llama import LLAMA_CPP
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.profile import ANY
 from logitsieve.settings.readers.source import Format, Source
-from logitsieve.settings.settings import build, chain_of, provenance
+from logitsieve.settings.settings import build, provenance
 from logitsieve.stages.parameters import brief
 from logitsieve.support.limits import is_over
 from logitsieve.syntax import parse
@@ -84,7 +84,7 @@ def _from_fields(
     except ValueError as error:
         name = str(error).partition(" ")[0]
         raise ApiError(str(error), name if name in fields else None) from None
-    _check_stages(chain_of(settings), "samplers")
+    _check_stages(settings.partial_chain, "samplers")
     unused = {}
     for finding in settings.findings:
         name = finding.setting

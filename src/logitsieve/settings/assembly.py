@@ -1,13 +1,11 @@
 """From an engine's values to the stages that it runs."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from logitsieve.settings.profile import Mode, Profile, Range, Slot
 from logitsieve.settings.rules import RULES, Assembly
 from logitsieve.stages.base import Builtin
-from logitsieve.stages.parameters import brief
 
 
 class EngineStage(NamedTuple):
@@ -16,7 +14,7 @@ class EngineStage(NamedTuple):
     stage: Builtin
     """As the settings give it. It may name text."""
     runnable: Builtin
-    """With ids for that text, or without the text if there is no tokenizer."""
+    """With ids for that text, if there is a tokenizer."""
     settings: tuple[str, ...]
     """Those that it is made from, the one that turned it on first."""
 
@@ -74,25 +72,13 @@ def assemble(at: Assembly) -> list[EngineStage]:
             except ValueError as error:
                 raise ValueError(f"{slot.setting} is out of range: {error}") from None
             sources = tuple(slot.takes.values() or slot.when or mode.when)
-            steps.append(EngineStage(stage, _runnable(at, slot, stage), sources))
+            resolved = stage.resolved(at.texts) if at.texts else stage
+            steps.append(EngineStage(stage, resolved, sources))
             if slot.departs:
                 at.leave_out(slot.setting, slot.departs, moves_top=False)
             if slot.draws:
                 break
     return steps
-
-
-def _runnable(at: Assembly, slot: Slot, stage: Builtin) -> Builtin:
-    if at.texts:
-        return stage.resolved(at.texts)
-    for parameter in ("breakers", "ids"):
-        items = getattr(stage, parameter, ())
-        if texts := [item for item in items if isinstance(item, str)]:
-            message = f"the text {brief(texts)} needs a tokenizer, so the chain runs without it"
-            at.leave_out(slot.takes[parameter], message, moves_top=parameter == "ids")
-            ids: Any = [item for item in items if not isinstance(item, str)]
-            return dataclasses.replace(stage, **{parameter: ids})
-    return stage
 
 
 def why_unused(profile: Profile, values: Mapping[str, Any], name: str) -> str | None:

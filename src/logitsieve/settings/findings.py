@@ -49,6 +49,11 @@ def unread_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.topic == Topic.UNREAD]
 
 
+def missing_from_chain(findings: Iterable[Finding]) -> list[Finding]:
+    """What keeps a chain from being the one that the engine runs."""
+    return [finding for finding in findings if finding.topic in (Topic.UNREAD, Topic.LEFT_OUT)]
+
+
 def plain_findings(findings: Iterable[Finding]) -> list[dict[str, Any]]:
     return [vars(finding) | {"topic": finding.topic.value} for finding in findings]
 

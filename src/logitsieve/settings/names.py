@@ -13,6 +13,7 @@ from logitsieve.stages.parameters import brief
 from logitsieve.syntax import closest
 
 MOST_SUGGESTIONS = 50
+RESET = "the OpenAI-style routes put their own default in its place"
 
 Values = dict[str, Any]
 
@@ -73,6 +74,24 @@ def _why_not_taken(profile: Profile, source: Source, name: str) -> str | None:
     if source.openai_style and name not in (profile.openai_only or (name,)):
         return f"{profile.name} does not take it from an OpenAI-style request"
     return None
+
+
+def out_of_reach(profile: Profile, source: Source) -> tuple[str, ...]:
+    """The settings that would have no effect if they were added to this source."""
+    is_anothers = source.format == Format.GENERATION_CONFIG and profile.family != "transformers"
+    return tuple(
+        name
+        for name in profile.settings
+        if not profile.can_state(name)
+        or (source.openai_style and _why_not_taken(profile, source, name))
+        or (is_anothers and profile.from_model and name not in profile.from_model)
+    )
+
+
+def as_written(profile: Profile, source: Source) -> dict[str, str]:
+    """The name under which the source gives each setting, which may be an alias."""
+    owns = {name: _own_name(profile, source, name) for name in source.entries}
+    return {own: name for name, own in owns.items() if own}
 
 
 def _is_beside_the_point(name: str, source: Source) -> bool:

@@ -135,6 +135,8 @@ class Profile:
     """Settings that a model's file can hold, but a user cannot state."""
     from_model: frozenset[str] = frozenset()
     """The settings that it takes from a model's own file."""
+    from_native_model: frozenset[str] = frozenset()
+    """What else it takes from a model whose settings are in its own format."""
     sampler_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each name in the order: its letter, if it has one, then its other names."""
     environment: frozenset[str] = frozenset()
@@ -147,6 +149,8 @@ class Profile:
     """Names that stand in for its own in such a request, where those are absent."""
     openai_only: frozenset[str] | None = None
     """All that it takes from such a request, if that is less than usual."""
+    openai_resets: frozenset[str] = frozenset()
+    """The server's own settings that such a request puts back to their defaults."""
     whole_history: int = -1
     """The window that means all of it."""
     biases_add_up: bool = False

@@ -65,8 +65,18 @@ def _spare_the_newline(at: Assembly, slot: Slot, given: Parameters) -> Parameter
         return given | {"exempt": [at.values["newline_id"]]}
     if at.texts:  # llama.cpp takes the last token: SentencePiece puts a space before it.
         return given | {"exempt": at.texts.encode("\n")[-1:]}
-    message = "sparing the newline needs a tokenizer or newline_id, so here it is penalised too"
+    message = "sparing the newline needs a tokenizer or newline_id"
     at.leave_out("penalize_nl", message, moves_top=False)
+    return given
+
+
+def _spare_line_and_text_ends(at: Assembly, slot: Slot, given: Parameters) -> Parameters:
+    if given["exempt"] or not at.values.get("xtc_spares_ends"):
+        return given
+    if at.texts and at.end_tokens:
+        return given | {"exempt": [*at.texts.encode("\n"), *at.end_tokens]}
+    message = "mlx-lm's programs spare the newline and the end tokens, whose ids need a tokenizer"
+    at.leave_out(slot.setting, message, moves_top=False)
     return given
 
 
@@ -98,7 +108,7 @@ def _breakers_are_last_tokens(at: Assembly, slot: Slot, given: Parameters) -> Pa
     if at.texts:  # After a letter, the text is spelled as it would be in mid-sentence.
         return given | {"breakers": [at.texts.encode(f"a{s}")[-1] for s in given["breakers"]]}
     if given["breakers"]:
-        message = "here a breaker is one token, and in the chain any token that holds its text"
+        message = "here each breaker is one token, and finding it needs a tokenizer"
         at.leave_out(slot.setting, message, moves_top=False)
     return given
 
@@ -116,6 +126,7 @@ RULES: dict[str, Callable[[Assembly, Slot, Parameters], Parameters | None]] = {
     "end tokens": _end_tokens,
     "all but end tokens": _all_but_end_tokens,
     "spare the newline": _spare_the_newline,
+    "spare line and text ends": _spare_line_and_text_ends,
     "range around temperature": _range_around_temperature,
     "refuse zero": _refuse_zero,
     "at least 0.01": _at_least_a_hundredth,

@@ -4,7 +4,7 @@ import json
 import math
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from logitsieve.settings.profile import Profile
 from logitsieve.settings.readers import sillytavern
@@ -17,6 +17,22 @@ _FLAG_OF = {name: flag for flag, name in reversed(flags.SAMPLING.items())}
 _SWITCH_OF = {pair: flag for flag, pair in flags.SWITCHES.items() if pair[1]}
 _NO_INFINITY = -1e30
 """JSON cannot write -inf. No token overcomes this either."""
+
+
+class Spelling(TypedDict):
+    """How a change is made to some source."""
+
+    place: str
+    """The flag or key inside which it goes."""
+    is_python: bool
+    written: dict[str, str]
+    """The source's names for its settings. A second name would not replace the first."""
+    inherited: tuple[str, ...]
+    """Settings that may have a value beneath the source, so that removing them is not enough."""
+
+
+PLAIN = Spelling(place="", is_python=False, written={}, inherited=())
+_OF_OPENAI = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 
 
 def write(profile: Profile, values: Mapping[str, Any]) -> str:
@@ -37,14 +53,16 @@ def needs_a_request(profile: Profile, values: Mapping[str, Any]) -> bool:
     return profile.family in _PROGRAMS and (has_text or lacks_a_flag)
 
 
-def spell_changes(profile: Profile, changes: Mapping[str, Any], form: str) -> list[str]:
+def spell_changes(
+    profile: Profile, changes: Mapping[str, Any], form: str, spelling: Spelling
+) -> list[str]:
     """Each change as the user would make it in their own kind of source."""
     lines, engine = [], profile.family
     as_flags = form in (Format.COMMAND_LINE, Format.ENVIRONMENT, Format.GGUF, Format.PRESETS)
     for name, value in changes.items():
         options = list(_options(name, value)) if as_flags and engine in _PROGRAMS else None
-        if value in (None, []) or options == []:
-            lines.append(f"remove {name}")
+        if options == [] or (value in (None, []) and name not in spelling["inherited"]):
+            lines.append(f"remove {spelling['written'].get(name, name)}")
         elif options:
             is_ini = form == Format.PRESETS
             lines += [one[2:].replace(" ", " = ", 1) if is_ini else one for one in options]
@@ -53,13 +71,26 @@ def spell_changes(profile: Profile, changes: Mapping[str, Any], form: str) -> li
         elif form == Format.COMMAND_LINE and engine == "mlx-lm":
             lines.append(f"--{name.replace('_', '-')} {value}")
         elif form == Format.SILLYTAVERN:
-            lines.append(f'"{sillytavern.preset_key(name)}": {json.dumps(value)}')
+            lines += sillytavern.spell_change(name, value)
         else:
-            lines.append(_field(profile, name, value))
+            lines.append(_argument(profile, name, value, spelling))
     return lines
 
 
-def _field(profile: Profile, name: str, value: Any) -> str:
+def _argument(profile: Profile, name: str, value: Any, spelling: Spelling) -> str:
+    place, alias = spelling["place"], spelling["written"].get(name)
+    if place == "extra_body" and name in _OF_OPENAI:  # OpenAI's client has arguments for these.
+        place = ""
+    if spelling["is_python"]:
+        # transformers refuses an empty list, and takes None to turn the model's value off.
+        value = None if value == [] and profile.family == "transformers" else value
+        line = f'"{alias or name}": {value!r}' if place else f"{alias or name}={value!r}"
+    else:
+        line = _field(profile, name, value, alias)
+    return f"{line}  (inside {place})" if place else line
+
+
+def _field(profile: Profile, name: str, value: Any, alias: str | None = None) -> str:
     if name == "logit_bias" and profile.family in _PROGRAMS:
         value = [
             [token if isinstance(token, str) else token[-1], amount > -math.inf and amount]
@@ -75,7 +106,7 @@ def _field(profile: Profile, name: str, value: Any) -> str:
     elif name == "dry_sequence_breakers" and profile.family == "text-generation-webui":
         value = json.dumps(value)
     shown = "temperature" if name == "temp" else name  # mlx-lm's server spells it out.
-    return f'"{shown}": {json.dumps(value, default=repr)}'
+    return f'"{alias or shown}": {json.dumps(value, default=repr)}'
 
 
 def _options(name: str, value: Any) -> Iterator[str]:

@@ -1,23 +1,27 @@
 """Puts the proof, the search and the findings together."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.core.plan import ChainLike, plan_for
+from logitsieve.core.tokenizer import named_texts
 from logitsieve.settings.assembly import why_unused
 from logitsieve.settings.auditing import search
+from logitsieve.settings.auditing.advice import Advice, advise
 from logitsieve.settings.auditing.bounds import carry, is_neutral
 from logitsieve.settings.auditing.report import Audit, Link, Verdict
+from logitsieve.settings.auditing.unseen import could_overturn, is_a_search
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.readers.source import MODEL_FILES
-from logitsieve.settings.settings import Settings, chain_of, changed, provenance
-from logitsieve.stages.base import traits_of
+from logitsieve.settings.settings import Settings, provenance
+from logitsieve.stages.base import Builtin, traits_of
+from logitsieve.stages.edit import Ban
+from logitsieve.stages.parameters import brief
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
-
-_SEARCHES = ("num_beams", "use_beam_search", "beam_width")  # These do not draw token by token.
 
 
 def audit(settings: Settings | ChainLike) -> Audit:
@@ -43,7 +47,7 @@ def audit(settings: Settings | ChainLike) -> Audit:
         links = [Link(str(stage), "", {}) for stage in chain]
         return Audit(*_judge(chain), tuple(findings), None, chain, tuple(links), {}, "")
 
-    verdict, counterexample = _judge_settings(settings)
+    verdict, counterexample, risks = _judge_settings(settings)
     known, is_whole = provenance(settings), not unread_in(settings.findings)
     links = [
         Link(
@@ -53,24 +57,60 @@ def audit(settings: Settings | ChainLike) -> Audit:
         )
         for step in known.steps
     ]
+    advice = advise(settings) if is_whole else Advice({})
+    notes = (*_unresolved(settings), *_review(settings), *_older_verdicts(settings, verdict))
     return Audit(
         verdict,
         counterexample,
-        (*settings.findings, *_review(settings), *_older_verdicts(settings, verdict)),
+        (*settings.findings, *notes),
         settings.engine,
-        chain_of(settings),
+        _without_text(settings),
         tuple(links),
-        _changes_for_argmax(settings) if is_whole and verdict != "argmax" else {},
+        advice.changes,
         known.format,
+        risks,
+        advice.out_of_reach,
+        known.spelling,
+        known.has_base,
     )
 
 
-def _judge_settings(settings: Settings) -> tuple[Verdict, search.Counterexample | None]:
-    left_out = [finding.setting for finding in settings.findings if finding.moves_top]
-    if unread_in(settings.findings) or set(left_out) & set(_SEARCHES):
-        return "unknown", None
-    verdict, counterexample = _judge(chain_of(settings))
-    return ("unknown", None) if left_out and verdict == "argmax" else (verdict, counterexample)
+def _judge_settings(
+    settings: Settings,
+) -> tuple[Verdict, search.Counterexample | None, tuple[str, ...]]:
+    """The verdict, its counterexample, and the unseen settings that could overturn it."""
+    left_out = [f.setting for f in (*settings.findings, *_unresolved(settings)) if f.moves_top]
+    if unread_in(settings.findings) or any(map(is_a_search, left_out)):
+        return "unknown", None, ()
+    risks = could_overturn(settings)
+    if "do_sample" in risks:  # So many models set it that its default is no guide.
+        return "unknown", None, risks
+    verdict, counterexample = _judge(_without_text(settings))
+    if verdict == "unknown" or (left_out and verdict == "argmax"):
+        return "unknown", None, ()
+    return verdict, counterexample, risks
+
+
+def _without_text(settings: Settings) -> Chain:
+    """The chain in a form that can run on a counterexample, whose tokens have no text."""
+
+    def stripped(stage: Builtin) -> Builtin:
+        if not named_texts([stage]):
+            return stage
+        parameter = "ids" if isinstance(stage, Ban) else "breakers"
+        ids: Any = [item for item in getattr(stage, parameter) if not isinstance(item, str)]
+        return dataclasses.replace(stage, **{parameter: ids})
+
+    return Chain(stripped(step.runnable) for step in provenance(settings).steps)
+
+
+def _unresolved(settings: Settings) -> Iterator[Finding]:
+    for step in provenance(settings).steps:
+        if texts := sorted(named_texts([step.runnable])):
+            is_ban = isinstance(step.stage, Ban)
+            name = step.settings[0] if is_ban else "dry_sequence_breakers"
+            message = f"the text {brief(texts)} needs a tokenizer, so the audit goes without it"
+            yield Finding(Topic.LEFT_OUT, name, message, moves_top=is_ban)
 
 
 def _older_verdicts(settings: Settings, verdict: Verdict) -> Iterator[Finding]:
@@ -147,42 +187,9 @@ def _review(settings: Settings) -> Iterator[Finding]:
         is_unused = origin != "default" and name not in used
         if is_unused and (why := why_unused(profile, settings.values, name)):
             yield Finding(Topic.NO_EFFECT, name, why)
-    if profile.from_model and not known.has_base and known.format not in MODEL_FILES:
+    takes_defaults = profile.from_model and known.format not in MODEL_FILES
+    if not known.has_base and (takes_defaults or known.unseen):
         message = (
             f"the model's own settings were not read; {profile.name} can take defaults from them"
         )
         yield Finding(Topic.ASSUMED, "", message)
-
-
-def _changes_for_argmax(settings: Settings) -> dict[str, Any]:
-    """Turn everything off, then take back each change that the proof does not need."""
-    profile = profile_of(settings.engine)
-
-    def proves(changes: dict[str, Any]) -> bool:
-        try:
-            trial = changed(settings, changes)
-        except ValueError:  # The engine refuses this mix of values.
-            return False
-        return carry(chain_of(trial))[-1].is_argmax and not any(f.moves_top for f in trial.findings)
-
-    def without(name: str) -> dict[str, Any]:
-        return {key: value for key, value in changes.items() if key != name}
-
-    stateable = filter(profile.can_state, profile.settings)
-    changes = {name: profile.settings[name].neutral for name in stateable}
-    left_out = [finding for finding in settings.findings if finding.moves_top]
-    changes |= {
-        f.setting: profile.unmodelled[f.setting]
-        for f in left_out
-        if f.setting in profile.unmodelled
-    }
-    changes |= profile.greedy
-    if not proves(changes):
-        return {}
-    # Secondary settings come late in a profile, and go first. What makes it greedy goes last.
-    order = [*(name for name in reversed(changes) if name not in profile.greedy), *profile.greedy]
-    while needless := next((n for n in order if n in changes and proves(without(n))), None):
-        changes = without(needless)
-    # What a reader saw and could not put into the values must simply go.
-    from_values = changed(settings, {}).findings
-    return changes | {f.setting: None for f in left_out if f not in from_values}

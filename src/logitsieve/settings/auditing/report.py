@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 from logitsieve.chain import Chain
 from logitsieve.explaining.tables import percent
 from logitsieve.settings.auditing.search import FILLER, Counterexample
+from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings, unread_in
-from logitsieve.settings.writers import spell_changes
+from logitsieve.settings.writers import PLAIN, Spelling, spell_changes
 from logitsieve.support.pickling import Plain, Versioned
 from logitsieve.support.terminal import visible
 
@@ -51,14 +53,19 @@ class Audit(Versioned):
         verdict: "argmax" if the token is always the model's top token, "deterministic" if there is
             no randomness yet it can be another token, and "random" if more than one token can be
             drawn. The first two assume that logits do not tie. It is "unknown" if neither a proof
-            nor a counterexample was found, or if a part of the settings was not read.
+            nor a counterexample was found, if a part of the settings was not read, or if it would
+            rest on a `do_sample` that only the model's unread settings can give.
         counterexample: For "deterministic" and "random", an input that shows it. Otherwise None.
         findings: A `Finding` for each hidden default, setting with no effect or other surprise.
         engine: The engine's name, or None if a bare chain was audited.
-        chain: The chain that was audited.
+        chain: The chain on which the counterexample was run. It has no text that lacks token ids,
+            so sample with `Settings.chain` instead.
         links: A `Link` for each stage, which names the setting that put it there.
-        changes: Values for this engine's settings that would make the verdict "argmax". It is empty
-            if that is the verdict already, if no values can do it, or for a bare chain.
+        changes: Values for this engine's settings that would make the verdict "argmax", and keep
+            settings that were not read from overturning it. It is empty if none are needed, if
+            none that this kind of source can give would do, or for a bare chain.
+        could_overturn: The settings that could change the verdict if the model gives them, while
+            its own settings are unread, or that a server's report does not show.
     """
 
     verdict: Verdict
@@ -69,6 +76,10 @@ class Audit(Versioned):
     links: tuple[Link, ...]
     changes: dict[str, Any]
     _format: str
+    could_overturn: tuple[str, ...] = ()
+    _out_of_reach: tuple[str, ...] = ()
+    _spelling: Spelling | None = None
+    _has_base: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as plain data that `json.dumps` can write."""
@@ -91,6 +102,7 @@ class Audit(Versioned):
                 for f in self.findings
             ],
             "changes": self.changes,
+            "could_overturn": list(self.could_overturn),
         }
 
     def __str__(self) -> str:
@@ -131,7 +143,7 @@ class Audit(Versioned):
         stages = [_short(link.stage) for link in self.links]
         title = (
             "The chain, as far as it was read:"
-            if unread_in(self.findings)
+            if unread_in(self.findings) or "do_sample" in self.could_overturn
             else "The chain that runs:"
         )
         width, lines = max(map(len, stages), default=0), [title]
@@ -161,7 +173,11 @@ class Audit(Versioned):
     def _verdict(self) -> list[str]:
         if unread_in(self.findings):
             return ["Verdict: unknown (a part of the settings was not read)"]
+        if "do_sample" in self.could_overturn:
+            return [f"Verdict: unknown ({UNSTATED_DO_SAMPLE})"]
         lines = [f"Verdict: {self.verdict} ({_MEANINGS[self.verdict]})"]
+        if self.could_overturn:
+            lines[0] += f", unless {self._unseen_source()} sets {_either(self.could_overturn)}"
         if (found := self.counterexample) is None:
             return lines
         active = np.flatnonzero(found.logits != FILLER)
@@ -181,19 +197,37 @@ class Audit(Versioned):
         more = f" or {len(drawn) - 3:,} more" if len(drawn) > 3 else ""
         return [*lines, f"  the top token is {ranked[0]}, and it draws {shares}{more}."]
 
+    def _unseen_source(self) -> str:
+        return "the server's command" if self._has_base else "the model"
+
     def _advice(self) -> list[str]:
-        if self.verdict == "argmax":
-            return []
+        is_argmax = self.verdict == "argmax"
         if self.engine is None:
-            return ["For pure argmax, use: Greedy()"]
+            return [] if is_argmax else ["For pure argmax, use: Greedy()"]
         if unread_in(self.findings):
             return ["For a verdict, write those parts out in full, or remove them."]
-        if not self.changes:
+        profile, barred = profile_of(self.engine), self._out_of_reach
+        if not self.changes and not is_argmax:
+            if names := list(filter(profile.can_state, barred)):
+                return [
+                    f"No change here gives pure argmax: {self.engine} does not take "
+                    f"{_either(names)} from this kind of source."
+                ]
             return [
                 f"No setting gives pure argmax: {self.engine} must follow the model's own file."
             ]
-        changes = spell_changes(profile_of(self.engine), self.changes, self._format)
-        return [f"For pure argmax in {self.engine}:", *(f"  {change}" for change in changes)]
+        lines = []
+        if barred:
+            lines.append(f"Only --model can rule out the model's {_either(barred)}.")
+        if self.changes:
+            pinning = f"To keep it argmax whatever else {self._unseen_source()} sets:"
+            lines.append(pinning if is_argmax else f"For pure argmax in {self.engine}:")
+        changes = spell_changes(profile, self.changes, self._format, self._spelling or PLAIN)
+        return [*lines, *(f"  {change}" for change in changes)]
+
+
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _short(text: str, width: int = _WIDEST) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.core.plan import ChainLike
+from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE, could_overturn
 from logitsieve.settings.converting.carrying import carried_over, own_values
 from logitsieve.settings.converting.equivalence import same_order, simplified, without_tie_rules
 from logitsieve.settings.converting.fitting import WHOLE_CONTEXT, fit
@@ -23,6 +24,7 @@ from logitsieve.stages.history import Historical
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK
+from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
 
 _NEGATIVE_PROMPTS = (
@@ -33,31 +35,57 @@ _NEGATIVE_PROMPTS = (
 )
 
 
-class Conversion(NamedTuple):
+class _Attempt(NamedTuple):
+    written: str | None
+    """None if it is withheld."""
+    differences: list[str]
+    notes: list[str]
+
+
+class Conversion(_Attempt):
     """The result of `convert`.
 
     Attributes:
-        text: The settings in the engine's own format: a command line for llama.cpp, Modelfile lines
-            for Ollama, and JSON for the others.
         differences: Each way in which the engine would sample differently, and each part of the
             source that was not read. It is empty if the conversion is exact, ties apart.
         notes: Other things to know, such as that a seed gives other tokens in each engine.
     """
 
-    text: str
+    __slots__ = ()
     differences: list[str]
     notes: list[str]
 
+    @property
+    def text(self) -> str:
+        """A command line for llama.cpp, Modelfile lines for Ollama, and JSON for other engines.
 
-def convert(source: Settings | ChainLike, engine: str) -> Conversion:
+        Raises:
+            ValueError: If there are `differences`, and `convert` was not given `nearest=True`.
+        """
+        if self.written is None:
+            raise ValueError(
+                f"the conversion is not exact: {visible('; '.join(self.differences))}. "
+                "Pass nearest=True to accept these differences"
+            )
+        return self.written
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.text, self.differences, self.notes))  # So unpacking refuses too.
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self[:]
+
+
+def convert(source: Settings | ChainLike, engine: str, *, nearest: bool = False) -> Conversion:
     """Write the settings that make an engine run the same chain, with its hidden defaults off.
 
     Args:
         source: The result of `parse_settings` or `load_settings`, a stage, a chain or its text.
         engine: The engine to write for, named as in `parse_settings`.
+        nearest: Whether to give the nearest settings if none are exact.
 
     Returns:
-        A `Conversion`. If it has any `differences`, its text is only the nearest that there is.
+        A `Conversion`. If it has any `differences`, reading its `text` raises, unless `nearest`.
 
     Examples:
         >>> result = convert("TopK(20) | Temperature(0.6)", "ollama")
@@ -66,7 +94,13 @@ def convert(source: Settings | ChainLike, engine: str) -> Conversion:
         >>> convert("TopA(0.2)", "vllm").differences
         ['TopA(0.2) cannot be expressed in vllm']
     """
-    profile = profile_of(engine)
+    if not isinstance(nearest, bool):
+        raise TypeError(f"nearest must be True or False, not {nearest!r:.80}")
+    text, differences, notes = _nearest(source, profile_of(engine))
+    return Conversion(text if nearest or not differences else None, differences, notes)
+
+
+def _nearest(source: Settings | ChainLike, profile: Profile) -> _Attempt:
     if not isinstance(source, Settings):
         chain = parse(source) if isinstance(source, str) else Chain([source])
         return _Target(profile, list(chain), (), {}).nearest()
@@ -81,6 +115,8 @@ def convert(source: Settings | ChainLike, engine: str) -> Conversion:
     findings = dict.fromkeys(source.findings + given.findings)
     result = target.nearest(own_values(given, profile) if is_own else None, findings)
     result.differences.extend(f"{f.setting} was not read" for f in unread_in(source.findings))
+    if not is_own and "do_sample" in could_overturn(source):
+        result.differences.append(UNSTATED_DO_SAMPLE)
     result.notes.extend(_notes(source, profile, is_own))
     return result
 
@@ -109,10 +145,10 @@ class _Target:
 
     def nearest(
         self, own: dict[str, Any] | None = None, findings: Iterable[Finding] = ()
-    ) -> Conversion:
+    ) -> _Attempt:
         """`own` are the source's values, if they are this engine's. `findings` are the source's."""
         left_out = [finding for finding in findings if finding.topic == Topic.LEFT_OUT]
-        attempts: list[Conversion] = []
+        attempts: list[_Attempt] = []
         for values in [own] * (own is not None) + list(self._fitted()):
             try:
                 attempts.append(self._tried((values or {}) | self._carried, left_out))
@@ -149,11 +185,12 @@ class _Target:
             stages = [picker if stage == Greedy() else stage for stage in self._wanted]
             yield fit(self._profile, stages, self._ends)
 
-    def _tried(self, values: dict[str, Any], left_out: list[Finding]) -> Conversion:
+    def _tried(self, values: dict[str, Any], left_out: list[Finding]) -> _Attempt:
         name = self._profile.name
         text = write(self._profile, values)
         written = read_source(text, name)
         written.end_tokens = written.end_tokens or list(self._ends)
+        written.openai_style |= self._profile.family == "mlx-lm"  # Its JSON is for its server.
         read_back = build(written, name, None, None)
         steps = [s for s in provenance(read_back).steps if s.settings[0] not in self._carried]
         got = simplified(_whole_windows(step.stage) for step in steps)
@@ -167,7 +204,7 @@ class _Target:
         if needs_a_request(self._profile, values):
             notes.append("llama.cpp has no flags for all this, so it is a request for llama-server")
         theirs = [finding for finding in read_back.findings if finding.topic == Topic.LEFT_OUT]
-        return Conversion(text, differences + self._beside_the_chain(left_out, theirs), notes)
+        return _Attempt(text, differences + self._beside_the_chain(left_out, theirs), notes)
 
     def _beside_the_chain(self, ours: list[Finding], theirs: list[Finding]) -> list[str]:
         """What only one of the engines does beyond its chain."""

@@ -288,6 +288,7 @@ OLLAMA = replace(
     ),
     only_from_model=frozenset(LLAMA_CPP.settings) - _OLLAMA_SENDS,
     from_model=_GGUF_KEYS - _OLLAMA_SENDS,
+    from_native_model=frozenset(_OLLAMA_SENDS),
     environment=frozenset(),
     openai_defaults={"temperature": 1.0, "top_p": 1.0},
     openai_only=frozenset(

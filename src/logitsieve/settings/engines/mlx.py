@@ -38,6 +38,7 @@ _WHEN_SAMPLING = (
             "exempt": "xtc_special_tokens",
         },
         fixed={"ties": "keep", "strict": True},
+        rule="spare line and text ends",
     ),
     Slot(TopK, {"k": "top_k"}, {"top_k": POSITIVE}),
     Slot(Temperature, {"t": "temp"}),
@@ -57,6 +58,7 @@ MLX_LM = Profile(
         "xtc_probability": Setting(0.0, valid=SHARE),
         "xtc_threshold": Setting(0.1, valid=Range(0, 0.5)),
         "xtc_special_tokens": Setting([]),
+        "xtc_spares_ends": Setting(False),
         "repetition_penalty": Setting(0.0, valid=NOT_NEGATIVE),
         "presence_penalty": Setting(0.0),
         "frequency_penalty": Setting(0.0),
@@ -73,5 +75,8 @@ MLX_LM = Profile(
     greedy={"temp": 0.0},
     aliases={"temperature": "temp"},
     signature={"repetition_context_size": 20},
+    # Its commands and its server fill in xtc_special_tokens, which make_sampler does not.
+    only_from_model=frozenset({"xtc_spares_ends"}),
+    openai_defaults={"xtc_spares_ends": True},
     whole_history=0,
 )

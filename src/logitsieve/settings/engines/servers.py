@@ -124,4 +124,5 @@ SGLANG = Profile(
     ignores=_IGNORED,
     unmodelled={"custom_logit_processor": None, "beam_width": 1},
     from_model=_FROM_GENERATION_CONFIG,
+    openai_resets=_FROM_GENERATION_CONFIG | {"frequency_penalty", "presence_penalty"},
 )

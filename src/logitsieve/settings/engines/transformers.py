@@ -68,6 +68,19 @@ _SETTINGS = {
     "suppress_tokens": Setting([]),
     "begin_suppress_tokens": Setting([]),
 }
+_UNMODELLED = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
 
 TRANSFORMERS = Profile(
     "transformers",
@@ -80,21 +93,8 @@ TRANSFORMERS = Profile(
         Mode((*_ALWAYS, *_WHEN_SAMPLING)),
     ),
     greedy={"do_sample": False},
-    unmodelled={
-        "num_beams": 1,
-        "num_beam_groups": 1,
-        "penalty_alpha": 0,
-        "dola_layers": None,
-        "force_words_ids": None,
-        "encoder_repetition_penalty": 1,
-        "encoder_no_repeat_ngram_size": 0,
-        "forced_bos_token_id": None,
-        "forced_eos_token_id": None,
-        "exponential_decay_length_penalty": None,
-        "watermarking_config": None,
-        "logits_processor": None,
-        "prefix_allowed_tokens_fn": None,
-        "custom_generate": None,
-    },
+    unmodelled=_UNMODELLED
+    | dict.fromkeys(("logits_processor", "prefix_allowed_tokens_fn", "custom_generate")),
     from_model=frozenset(_SETTINGS),
+    from_native_model=frozenset(_UNMODELLED),
 )

@@ -48,6 +48,8 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     unseen = "dynatemp_range, logit_bias and min_keep" + " and the order" * (not chain)
     message = f"the log rounds to three decimals, and does not show {unseen}"
     source.note(Topic.ASSUMED, "", message)
+    source.is_server = True
+    source.unseen = ("dynatemp_range", "logit_bias", "min_keep", *["samplers"] * (not chain))
 
     rest = text
     if command := _COMMAND.search(text, 0, blocks[0].start()):

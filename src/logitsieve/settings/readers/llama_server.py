@@ -32,6 +32,7 @@ def is_document(data: Any) -> bool:
 def read_document(data: Any, wanted: Wanted) -> Source:
     source = Source(Format.REQUEST, "llama.cpp", "it is how llama-server reports its settings")
     source.uses_model = False  # What it reports already has the model's own.
+    source.is_server = True
     if isinstance(data, list):
         used = [slot for slot in data if slot.get("params")]
         if not used:
@@ -59,6 +60,7 @@ def read_document(data: Any, wanted: Wanted) -> Source:
             "the report does not show logit_bias or DRY's breakers, so they are taken as unset"
         )
         source.note(Topic.ASSUMED, "", message)
+        source.unseen = ("logit_bias",)
     name_the_version(source)
     if source.engine == "llama.cpp" and "penalize_nl" in source.entries:
         _of_late_2024(source)
@@ -67,9 +69,11 @@ def read_document(data: Any, wanted: Wanted) -> Source:
 
 def _of_late_2024(source: Source) -> None:
     """Those builds had today's stages, but always ran the penalties first."""
-    if not source.entries.pop("penalize_nl"):
+    offs = {"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+    penalises = any(source.entries.get(name, off) != off for name, off in offs.items())
+    if not source.entries.pop("penalize_nl") and penalises:
         message = "this build spares the newline from any penalty, and the chain does not"
-        source.note(Topic.NOTE, "penalize_nl", message)
+        source.note(Topic.LEFT_OUT, "penalize_nl", message)
     if isinstance(order := source.entries.get("samplers"), list) and "penalties" not in order:
         source.entries["samplers"] = ["penalties", *order]
 

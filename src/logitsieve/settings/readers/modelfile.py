@@ -47,6 +47,10 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
             take(source, found["name"], found["long"] or found["quoted"] or found["plain"] or "")
         elif word == "from":
             bases += 1
+            if bases == 1:
+                source.model = (found["quoted"] or found["plain"] or "").strip()
+                # Any other model is in Ollama's library, with parameters of its own.
+                source.is_models_own = source.model.lower().endswith(".gguf")
             if bases > 1 and source.entries:  # Before any setting, it is a projector.
                 source.unread(found[0], "it begins a second model")
         elif word and word not in _OTHER_INSTRUCTIONS and not word.startswith("```"):

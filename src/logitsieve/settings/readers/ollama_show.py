@@ -53,6 +53,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
             modelfile.take(source, found[1], found[2])
         else:
             leftovers.account_for_text(source, bare, "it is no part of what Ollama shows")
+    source.is_models_own = not may_override or "model defined" in text.lower()
     if models > 1:
         raise ValueError(f"the text shows {models} models: give one")
     return source
@@ -72,6 +73,7 @@ def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
     if not isinstance(shown, str | None) or not isinstance(file, str):
         raise ValueError('"parameters" and "modelfile" must be strings, as /api/show gives them')
     source = modelfile.read(file, 0, wanted) if shown is None else read(shown, 0, wanted)
+    source.is_models_own = True
     rest = {key: value for key, value in data.items() if key not in _SHOWN}
     for place in leftovers.suspects_in(rest):
         source.unread(place, "it is no part of what Ollama shows")

@@ -43,6 +43,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     source = None
     for name in filter(parser.has_section, [_EVERY_MODEL, *chosen]):
         source = Source(Format.PRESETS, "llama.cpp", "it is a file of presets", beneath=source)
+        source.is_server = True
         for key, value in parser[name].items():
             _take(source, key, value)
     assert source

@@ -14,7 +14,7 @@ from logitsieve.settings.readers import documents, fields, leftovers, recognitio
 from logitsieve.settings.readers.python_values import Values, name_of
 from logitsieve.settings.readers.recognition import Guess
 from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
-from logitsieve.support.limits import refuse_a_long_script
+from logitsieve.support.limits import MAX_NESTING, refuse_a_long_script
 
 _CALLS = r"""SamplingParams | GenerationConfig | \.generate | responses\.create | ollama\.chat
     | [cC]ompletions?\.(?:create|parse|stream) | create_(?:chat_)?completion | make_sampler
@@ -27,6 +27,7 @@ _START = re.compile(
 _OTHER_CALL = re.compile(r"^[ \t]*+(?:[\w.]++[ ]*+=[ ]*+)?[A-Za-z_][\w.]*+\(", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"^[A-Za-z_]\w*+[ ]*+=", re.MULTILINE)
 _OF_OLLAMA = r"ollama\.|(?s:.*)from ollama import"
+_OF_OPENAI = r"(?i:completions?)\.(?:create|parse|stream)$|responses\.create$"
 _OF_MLX = ("make_sampler", "make_logits_processors")
 
 
@@ -39,6 +40,7 @@ class Use(NamedTuple):
     form: Format = Format.NAMES
     url: str | None = None
     is_known: bool = True
+    model: str = ""
 
 
 def is_call(text: str) -> bool:
@@ -100,6 +102,10 @@ def _source(use: Use, values: Values, wanted: Wanted) -> Source:
     for part in values.assumed:
         source.note(Topic.ASSUMED, part, "it is taken for a tokenizer's output, with no settings")
     source.openai_style = source.openai_style or "chat_completion" in name
+    source.model = use.model or source.model
+    source.is_python = isinstance(use.node, ast.Call) and use.url in (None, "/api/chat")
+    if re.search(_OF_OPENAI, name):
+        source.place = "extra_body"
     return source
 
 
@@ -183,7 +189,7 @@ def _call(
             )
         is_sure = "transformers" in text or bool(given & {"do_sample", "max_new_tokens"})
         return Use(call, data, "transformers" if is_sure else "", is_known=is_sure)
-    if re.search(r"(?i:completions?)\.(?:create|parse|stream)$|responses\.create$", name):
+    if re.search(_OF_OPENAI, name):
         data = {"model": ""} | values.arguments(call)
         guess = recognition.by_address(url)
         return Use(call, data, guess.engine if guess else "", Format.REQUEST)
@@ -204,12 +210,31 @@ def _call(
         _hand_over(call, values, makers)
     elif last in ("generate", "chat") and re.search(r"\bLLM\(", text) and "vllm" in text:
         values.unpacked += [values.text_of(arg) for arg in call.args[1:]]
-        return Use(call, values.arguments(call), "vllm")
+        return Use(call, values.arguments(call), "vllm", model=_model_of(call, values))
     elif last == "generate" and _is_of_transformers(name, given, text):
-        return Use(call, _with_config(call, values), "transformers")
+        return Use(call, _with_config(call, values), "transformers", model=_model_of(call, values))
     elif name not in ("dict", "Options") and given & leftovers.known_names() - {"seed"}:
         return Use(call, values.arguments(call), is_known=False)
     return None
+
+
+def _model_of(call: ast.Call, values: Values) -> str:
+    """The name from which the model whose method is called was loaded, if the code gives it."""
+    made: ast.expr = call
+    for _ in range(MAX_NESTING):
+        if not (isinstance(made, ast.Call) and isinstance(made.func, ast.Attribute)):
+            break
+        if made is not call and made.func.attr not in ("to", "cuda", "eval", "half", "bfloat16"):
+            break
+        made = values.resolved(made.func.value)
+    if not (isinstance(made, ast.Call) and name_of(made).endswith((".from_pretrained", "LLM"))):
+        return ""
+    given = {keyword.arg: keyword.value for keyword in made.keywords}
+    if given.keys() & {None, "revision", "subfolder", "gguf_file", "config", "generation_config"}:
+        return ""  # Its settings may come from another file than the usual one.
+    names = [*made.args[:1], given.get("pretrained_model_name_or_path"), given.get("model")]
+    first = next((values.resolved(name) for name in names if name), None)
+    return first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) else ""
 
 
 def _is_of_transformers(name: str, given: set[str], text: str) -> bool:
@@ -228,7 +253,7 @@ def _with_config(call: ast.Call, values: Values) -> dict[str, Any]:
         is_made_here = isinstance(config, ast.Call) and name_of(config).endswith("GenerationConfig")
         if keyword.arg == "generation_config" and is_made_here and isinstance(config, ast.Call):
             del data["generation_config"]
-            data = values.arguments(config) | data
+            data = {k: v for k, v in values.arguments(config).items() if v is not None} | data
     # None turns a setting off in a call, though in a file it counts as unset.
     settings = PROFILES["transformers"].settings
     offs = {name: settings[name].neutral for name in settings.keys() - {"do_sample"}}

@@ -9,6 +9,8 @@ from logitsieve.settings.readers import fields, leftovers, recognition
 from logitsieve.settings.readers.recognition import NESTS, Guess
 from logitsieve.settings.readers.source import Format, Source, Unknown
 
+_OF_A_MODELS_FILE = {"transformers_version", "_from_model_config", "bos_token_id"}
+
 
 def read(
     data: Mapping[str, Any],
@@ -35,14 +37,20 @@ def read(
     whose = engine or source.engine
     is_certain = engine is not None or (known is not None and known.is_certain)
     source.ignores_unknown = is_certain and form == Format.REQUEST
+    source.is_guess = not is_certain
     is_config = source.engine == "transformers" or names & fields.MARKS["transformers"]
     if is_config and form == Format.REQUEST and whose not in ("koboldcpp", "text-generation-webui"):
         is_request = bool(names & fields.OPENAI) and whose != "transformers"
         if not is_request:
             source.format, source.engine = Format.GENERATION_CONFIG, "transformers"
+            # Without these, it could as well be the arguments of a call.
+            source.is_guess, source.is_models_own = False, bool(names & _OF_A_MODELS_FILE)
     by_address = recognition.is_openai_address(url or "")
     source.openai_style = _is_openai(whose, names, settings) if by_address is None else by_address
 
+    if whose in ("vllm", "sglang") and isinstance(top.get("model"), str):
+        source.model = top["model"]
+    source.place = next((nest for nest in nests if NESTS[nest] == whose), "")
     if whose == "ollama":
         _keep_to_ollamas_level(source, levels, names)
     for nest, level in levels.items():
@@ -95,6 +103,8 @@ def _is_openai(engine: str, names: set[str], settings: set[str]) -> bool:
     if engine == "ollama":
         is_native = names & {"options", *fields.MARKS["ollama"], *fields.HINTS["ollama"]}
         return bool(names & fields.OPENAI and (settings or "max_tokens" in names) and not is_native)
+    if engine == "mlx-lm":
+        return bool(names & fields.OPENAI)
     if engine in ("koboldcpp", "text-generation-webui", "sglang"):
         return "messages" in names or {"prompt", "max_tokens"} <= names
     return "messages" in names
@@ -106,8 +116,10 @@ def _keep_to_ollamas_level(
     """Its own routes read only `options`, and its OpenAI-style routes only the top level."""
     if source.openai_style:
         ignored, why = levels.get("options", {}), 'an OpenAI-style request has no "options"'
+        source.place = ""
     elif levels.get("options") is not None or names & {"model", "messages", "prompt"}:
         ignored, why = levels[""], 'Ollama reads it only inside "options"'
+        source.place = "options"
     else:
         return  # The mapping is the options themselves.
     for name in [name for name in ignored if PROFILES["ollama"].can_state(name)]:

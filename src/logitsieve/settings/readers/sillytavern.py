@@ -110,9 +110,13 @@ def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
     return source
 
 
-def preset_key(name: str) -> str:
-    """What a preset calls an engine's setting."""
-    return next((key for key, one in _KEYS.items() if name in one.sent_as.split()), name)
+def spell_change(name: str, value: Any) -> list[str]:
+    """The lines of a preset that give an engine's setting this value."""
+    key = next((key for key, one in _KEYS.items() if name in one.sent_as.split()), name)
+    # While dynatemp is on, SillyTavern works these out from min_temp and max_temp.
+    is_derived = key in ("dynatemp_range", "dynamic_temperature")
+    lines = [] if is_derived else [f'"{key}": {json.dumps(value)}']
+    return lines + ['"dynatemp": false'] * (is_derived or key == "temp")
 
 
 def _dynamic_temperature(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -77,11 +77,30 @@ class Source:
     """The engine is certain, and passes over names that it lacks. Otherwise they are unread."""
     uses_model: bool = True
     """The model's own settings still lie beneath these."""
+    is_guess: bool = False
+    """Nothing in it rules out another engine."""
+    is_server: bool = False
+    """It is an engine's command or report, over which requests are laid."""
+    is_models_own: bool = False
+    """It is certain to hold the settings that come with the model."""
+    model: str = ""
+    """The path or hub name of the model that it names."""
+    unseen: tuple[str, ...] = ()
+    """Settings that the engine may have been given, and that this kind of source never shows."""
+    place: str = ""
+    """The flag or key inside which the engine looks for settings."""
+    is_python: bool = False
+    """The settings are keyword arguments."""
     beneath: "Source | None" = None
     """What these override, such as a server's command under a request."""
 
     def layers(self) -> list["Source"]:
         return [*(self.beneath.layers() if self.beneath else ()), self]
+
+    def named_model(self) -> str:
+        """A server's command counts for more than a request, which may use any name for it."""
+        servers = [layer for layer in self.layers()[::-1] if layer.is_server]
+        return next((layer.model for layer in servers or [self] if layer.model), "")
 
     def note(self, topic: Topic, setting: str, message: str) -> None:
         # However many notes there are, one must show that something was not read.

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from logitsieve.settings.readers import deployments, documents, pairs, sillytavern
+from logitsieve.settings.readers import deployments, documents, pairs, sillytavern, vllm_config
 from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
 from logitsieve.support.limits import MAX_NESTING, MAX_SCRIPT_BYTES, refuse_a_long_script
 
@@ -21,6 +21,8 @@ def start(text: str) -> int | None:
 def read(text: str, start: int, wanted: Wanted) -> Source:
     found = _load(text, start)
     data: Any = found[0] if len(found) == 1 else found
+    if vllm_config.is_document(data, wanted.engine):
+        return vllm_config.read_document(data)
     is_flat = isinstance(data, dict) and not deployments.is_document(data)
     if is_flat and not any(isinstance(value, dict) for value in data.values()):
         data = pairs.tidied(data)
@@ -41,7 +43,8 @@ def _load(text: str, start: int) -> list[Any]:
     except yaml.YAMLError as error:
         problem = " ".join(re.sub(r'in "<[^>]*>",', "on", str(error)).split())
         is_nested = re.compile(rf"(?m)^[ ]*+{_KEY}{_NESTED}").match(text, start)
-        raise (ValueError if is_nested else NotThisFormatError)(
+        is_vllms = re.search(r"(?m)^[ ]*+override[-_]generation[-_]config:", body)
+        raise (ValueError if is_nested or is_vllms else NotThisFormatError)(
             f"the YAML is broken: {problem[:300]}"
         ) from None
 

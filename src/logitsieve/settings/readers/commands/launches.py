@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from logitsieve.settings.engines import PROFILES
 from logitsieve.settings.findings import Finding, Topic
 from logitsieve.settings.readers.commands import curl, llama, programs, servers
 from logitsieve.settings.readers.commands.programs import Program
@@ -16,8 +17,6 @@ _ONLY_BY_REQUEST = {
     "koboldcpp": "give a request or a SillyTavern preset",
     "llama-cpp-python": "give a request",
 }
-_SGLANG_FILLS = {"temperature", "top_k", "top_p", "min_p"}
-_SGLANG_FILLS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 class Launch(NamedTuple):
@@ -100,8 +99,9 @@ def _server(launch: Launch, wanted: Wanted) -> Source:
 
 def lay_over(request: Source, server: Source | None) -> None:
     request.beneath = server
-    if server and server.engine == "sglang" and request.openai_style:
-        for name in [name for name in server.entries if name in _SGLANG_FILLS]:
+    if server and request.openai_style:
+        resets = PROFILES[server.engine].openai_resets
+        for name in [name for name in server.entries if name in resets]:
             message = "SGLang's OpenAI-style routes put their own default in its place"
             server.note(Topic.NO_EFFECT, name, message)
             del server.entries[name]

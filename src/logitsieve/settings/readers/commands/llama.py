@@ -38,7 +38,7 @@ def spelling(word: str) -> str:
 
 def read(program: Program, scope: Scope) -> Source:
     source = Source(Format.COMMAND_LINE, "llama.cpp", "it is a llama.cpp command line")
-    source.beneath = _environment(scope)
+    source.is_server, source.beneath = True, _environment(scope)
     if not program.name and not program.arguments:
         source.reason = "it sets llama.cpp's environment variables"
     take_flags(source, program.arguments, has_operands="llama-run" in program.name)
@@ -51,7 +51,7 @@ def read(program: Program, scope: Scope) -> Source:
 
 
 def _environment(scope: Scope) -> Source:
-    source = Source(Format.ENVIRONMENT, "llama.cpp")
+    source = Source(Format.ENVIRONMENT, "llama.cpp", is_server=True)
     for doubt in scope.doubts:
         source.unread(doubt, f"it could change the {PREFIX} variables that llama.cpp sees")
     for variable, value in scope.variables.items():
@@ -59,6 +59,8 @@ def _environment(scope: Scope) -> Source:
             continue
         if name := setting_of(variable):
             source.set(name, Unknown(value.unknown) if value.unknown else number(value))
+        elif variable == f"{PREFIX}MODEL":
+            source.model = str(value)
         elif variable == f"{PREFIX}MODELS_PRESET":
             source.unread(variable, "the file that it names is not in the text")
         elif leftovers.is_suspect(variable.removeprefix(PREFIX)) and "BACKEND" not in variable:
@@ -76,6 +78,8 @@ def take_flags(source: Source, words: list[Word], has_operands: bool = False) ->
                 source.set(name, bundled)
         elif flag in flags.SAMPLING:
             _take(source, flag, value)
+        elif flag in ("-m", "--model"):
+            source.model = str(value)
         elif flag in flags.CONSTRAINTS:
             source.note(Topic.NOTE, written, "it masks tokens before the chain sees them")
         elif flag in flags.FILES:

@@ -43,6 +43,21 @@ _DOCKER_SWITCHES = re.compile(
 )
 
 
+_JOB_NAMES = {
+    "tmux": r"-[A-Za-z]*[sntL]",
+    "screen": r"-[A-Za-z]*[St]",
+    "systemd-run": r"-u|--unit|--description",
+    "pm2": r"-n|--name",
+    "srun": r"-J|--job-name",
+    "sbatch": r"-J|--job-name",
+    "wt": r"--title",
+    "xterm": r"-T|-title",
+    "gnome-terminal": r"-t|--title",
+    "start": r"(?i)/d",
+}
+"""The options in which a launcher takes a name, which is often that of the program."""
+
+
 class Program(NamedTuple):
     engine: str
     """Or "curl"."""
@@ -73,6 +88,20 @@ def _engine_at(words: list[Word], place: int) -> str | None:
         if not has_path and not (place == 0 and following and FLAG.match(following[0])):
             return None
     return list(_PROGRAMS)[(found.lastindex or 1) - 1]
+
+
+def without_job_name(words: list[Word]) -> list[Word]:
+    """The command without the names that its launcher gives to a session, window or folder."""
+    kept, option = list[Word](), ""
+    for place, word in enumerate(words):
+        if option and re.fullmatch(option, words[place - 1]) and kept[-1] is words[place - 1]:
+            kept.pop()
+        elif _engine_at(words, place):
+            return kept + words[place:]
+        else:
+            option = _JOB_NAMES.get(base_name(word).removeprefix("@"), option)
+            kept.append(word)
+    return kept
 
 
 def find(words: list[Word]) -> Program | None:

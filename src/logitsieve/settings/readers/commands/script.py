@@ -161,7 +161,8 @@ class Script:
             self.assign(scope, name, self._expand(parts, scope, splits=False)[0], exports)
 
     def _command(self, command: Command, scope: Scope) -> None:
-        words = [word for parts in command.words for word in self._expand(parts, scope)]
+        given = _without_title(command.words)
+        words = programs.without_job_name([w for p in given for w in self._expand(p, scope)])
         if not words:
             return
         head, rest = words[0].lower(), words[1:]
@@ -206,7 +207,13 @@ class Script:
         # A job can be named after the program, and then the command itself comes next.
         before = words[: len(program.launcher) + 2] if program else words
         for place, word in enumerate(before):  # As after bash -c, ssh or tmux.
-            if place and re.match(r"(?!-)\S*\s", word) and _starts_an_engine(word):
+            is_program = program and place == len(program.launcher) and _is_path(words, place)
+            if (
+                place
+                and not is_program
+                and re.match(r"(?!-)\S*\s", word)
+                and _starts_an_engine(word)
+            ):
                 self._launcher(before[:place], scope)
                 self.run(word, scope)
                 for extra in words[place + 1 :]:
@@ -288,6 +295,27 @@ class Script:
         program = Program("llama.cpp", [], "", words[first:])
         self._launches.append(Launch(program, scope, stranger=joined(lead, " ")))
         return True
+
+
+def _without_title(words: list[list[Part]]) -> list[list[Part]]:
+    """cmd's `start` takes its first argument in quotes for the title of the window."""
+    texts = [text_of(word).lower() for word in words]
+    start = next((place for place, text in enumerate(texts) if text in ("start", "@start")), None)
+    if start is None or not {"cmd", "cmd.exe", "/c", "/k", "call"}.issuperset(texts[:start]):
+        return words
+    for place in range(start + 1, len(words) - 1):
+        if re.fullmatch(r"/\w+", texts[place]) or texts[place - 1] in ("/d", "/node", "/affinity"):
+            continue
+        # Before a flag it is the program, as it always is to PowerShell's `start`.
+        is_title = words[place][0].is_quoted and not FLAG.match(texts[place + 1])
+        return words[:place] + words[place + is_title :]
+    return words
+
+
+def _is_path(words: list[Word], place: int) -> bool:
+    """Whether a word that has spaces is one path, and not a command for another shell."""
+    is_rooted = re.fullmatch(r"(?:[A-Za-z]:|~|\.\.?|%\w+%)?[/\\][^&;|]*", words[place])
+    return bool(is_rooted) and not re.fullmatch(r"-\w*c", words[place - 1])
 
 
 def _starts_an_engine(word: str) -> bool:

@@ -37,7 +37,9 @@ _TAKES_A_VALUE = re.compile(
 def read(program: Program) -> Source:
     engine = program.engine
     form = Format.COMMAND_LINE if engine == "mlx-lm" else Format.NAMES
-    source = Source(form, engine, f"it is a command for {engine}")
+    source = Source(form, engine, f"it is a command for {engine}", is_server=True)
+    source.place, source.openai_style = _AS_JSON.get(engine, ""), engine == "mlx-lm"
+    source.model = _model_in(program.arguments)
     for written, values in _options(program.arguments, source):
         flag, _, key = spelling(written).partition(".")
         value, extra = (values[0], values[1:]) if values else (None, [])
@@ -62,6 +64,15 @@ def read(program: Program) -> Source:
             extra = values
         _account_for(source, extra)
     return source
+
+
+def _model_in(words: list[Word]) -> str:
+    given = dict(_options(words, Source(Format.NAMES)))
+    named = {spelling(flag): values for flag, values in given.items()}
+    if "--revision" in named:  # The files on disk may be another revision's.
+        return ""
+    operand = [word for word in words[:1] if not FLAG.match(word)]
+    return str(next(iter(named.get("--model-path") or named.get("--model") or operand), ""))
 
 
 def _is_suspect(flag: str, engine: str) -> bool:

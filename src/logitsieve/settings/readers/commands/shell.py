@@ -57,7 +57,10 @@ class Command:
     stdin: list[Part] | None = None
     lines: list[str] = field(default_factory=list)
     comment: str = ""
-    """One that stands among its continued lines."""
+    """The first that stands among its continued lines. The shell ends the command there."""
+    last_comment: str = ""
+    """One that ends it just where it seems to go on."""
+    indent: int = 0
 
     @property
     def text(self) -> str:
@@ -129,6 +132,7 @@ class _Splitter:
     def commands(self) -> Iterator[Command]:
         pieces = _pieces(self.dialect)
         self._skip_prompt()
+        continues = False
         for count in itertools.count():
             if not (piece := pieces.match(self.text, self.place)):
                 break
@@ -138,6 +142,11 @@ class _Splitter:
             if kind == "unclosed":
                 rest = self.text[piece.start() : piece.start() + 40]
                 raise ValueError(f"the command has a quote that is never closed: {rest!r}")
+            if kind == "space" and piece[0].strip():
+                self._comment(piece[0].strip(), continues)
+            is_blank = kind == "space" and not piece[0].strip()
+            is_joint = kind == "joined" and not piece[0].startswith("`#")
+            continues = is_joint or piece["escaped"] in (" ", "\t") or (continues and is_blank)
             if piece[0] in "()" and (ends := self._bracket(piece[0])) is not None:
                 yield from self._end(piece[0]) if ends else ()
             elif kind == "end" or (kind == "line" and not self.in_array):
@@ -153,6 +162,11 @@ class _Splitter:
                     Part(piece[kind], kind == "expansion", kind in ("single", "curly"))
                 )
         yield from self._end("")
+
+    def _comment(self, text: str, after_continuation: bool) -> None:
+        has_begun = self.command.words or self.parts
+        if has_begun and not self.in_array and (after_continuation or text[-1] in "\\^`"):
+            self.command.last_comment = text
 
     def _skip_prompt(self) -> None:
         prompt = re.compile(rf"(?x)\s*+(?:{_PROMPT}|```.*)?").match(self.text, self.place)
@@ -191,6 +205,7 @@ class _Splitter:
         if not operator and self.heredoc:
             self._read_heredoc(*self.heredoc)
         command.lines = [self.text[self.begun : self.place]]
+        command.indent = len(self.text[max(self.begun - 200, 0) : self.begun].rpartition("\n")[2])
         self.begun = self.place
         if not operator:
             self._skip_prompt()
@@ -211,17 +226,18 @@ class _Splitter:
         self.place, self.heredoc = closing.end(), None
 
 
+def _goes_on(before: Command, command: Command) -> bool:
+    is_flag = FLAG.match("".join(part.text for part in command.words[0][:2]))
+    return bool(is_flag or (before.last_comment and command.indent > before.indent))
+
+
 def commands(text: str) -> list[Command]:
     """A line that begins with a flag has lost the continuation sign before it, and is rejoined."""
     found: list[Command] = []
     for command in _Splitter(text).commands():
-        if (
-            found
-            and not command.after
-            and FLAG.match("".join(p.text for p in command.words[0][:2]))
-        ):
-            if cut := re.search(r"\\[ \t]*+\n?[ \t]*+(#.*)\s*\Z", found[-1].lines[-1]):
-                found[-1].comment = cut[1]
+        if found and not command.after and _goes_on(found[-1], command):
+            found[-1].comment = found[-1].comment or found[-1].last_comment
+            found[-1].last_comment = command.last_comment
             found[-1].words += command.words
             found[-1].lines += command.lines
             found[-1].stdin = command.stdin or found[-1].stdin
