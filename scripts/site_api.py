@@ -1,7 +1,9 @@
 """A Griffe extension, which corrects what the API reference would learn from the source alone."""
 
 import inspect
+import re
 import sys
+from types import ModuleType
 from typing import Any
 
 import griffe
@@ -27,7 +29,7 @@ class PublicSignatures(griffe.Extension):
         # The source alone misses a new family's stages, and takes `audit` for its module.
         for name in ls.__all__:
             if not inspect.ismodule(value := getattr(ls, name)):
-                target = pkg.modules_collection[f"{value.__module__}.{name}"]
+                target = pkg.modules_collection[f"{defining_module(value).__name__}.{name}"]
                 pkg.set_member(name, griffe.Alias(name, target))
         for name, stage in STAGES.items():  # Only running `@builtin` gives a stage its signature.
             given = inspect.signature(stage.__init__).parameters.values()
@@ -35,6 +37,14 @@ class PublicSignatures(griffe.Extension):
                 "__init__", parameters=griffe.Parameters(*map(_parameter, given))
             )
             pkg[name].final_target.set_member("__init__", init)
+
+
+def defining_module(value: Any) -> ModuleType:
+    """A public class gives `logitsieve` as its module, so this looks for its definition."""
+    start = re.compile(rf"^(class|def) {value.__name__}\b", re.MULTILINE)
+    ours = (module for name, module in sys.modules.items() if name.startswith("logitsieve."))
+    holders = (module for module in ours if vars(module).get(value.__name__) is value)
+    return next(module for module in holders if start.search(inspect.getsource(module)))
 
 
 def _parameter(given: inspect.Parameter) -> griffe.Parameter:

@@ -42,7 +42,7 @@ def _examples_page() -> str:
 def _stage_sections() -> str:
     sections: dict[str, list[str]] = {}
     for name, stage in sorted(STAGES.items()):
-        about = sys.modules[stage.__module__].__doc__ or ""
+        about = sys.modules[stage._home].__doc__ or ""
         section = sections.setdefault(f"## {family_of(stage).capitalize()} stages", [about])
         section.append(f"::: logitsieve.{name}\n    options: {{heading_level: 3, members: false}}")
     return "\n\n".join(part for title in sorted(sections) for part in (title, *sections[title]))

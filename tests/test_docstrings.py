@@ -4,10 +4,12 @@ The source is read with `ast`, since some adapters import an engine that may not
 """
 
 import ast
+import doctest
 import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import logitsieve as ls
@@ -16,6 +18,7 @@ from logitsieve.settings.auditing.report import Link
 from logitsieve.settings.auditing.search import Counterexample
 from logitsieve.settings.findings import Finding
 from logitsieve.stages.base import STAGES
+from scripts.site_api import defining_module
 
 # Users read these and do not make them, so they list attributes in place of arguments.
 RESULTS = [
@@ -38,7 +41,7 @@ def public_definitions():
     exported = [getattr(module, name) for module in (ls, ls.classic) for name in module.__all__]
     for one in dict.fromkeys(exported + RESULTS):
         if not inspect.ismodule(one):
-            yield one.__name__, find(definitions_in(inspect.getfile(one)), one.__name__)
+            yield one.__name__, find(definitions_in(defining_module(one).__file__), one.__name__)
     for path in sorted(PACKAGE.glob("adapters/[!_]*.py")):
         body = definitions_in(path)
         assigned = {ast.unparse(n.targets[0]): n.value for n in body if isinstance(n, ast.Assign)}
@@ -106,3 +109,12 @@ def test_examples_are_under_their_heading(name):
     """Elsewhere, Markdown would show `>>>` as a quotation."""
     before, _, _ = (ast.get_docstring(PUBLIC[name]) or "").partition("\nExamples:\n")
     assert ">>>" not in before
+
+
+@pytest.mark.parametrize("name", [name for name in ls.__all__ if inspect.isclass(getattr(ls, name))])
+def test_the_examples_of_a_public_class_run(name):
+    """pytest does not collect them, since the class names another module than its own."""
+    cls = getattr(ls, name)
+    names = vars(defining_module(cls)) | {"ls": ls, "np": np}
+    for example in doctest.DocTestFinder().find(cls, module=False, globs=names):
+        assert not doctest.DocTestRunner().run(example).failed

@@ -22,7 +22,7 @@ from logitsieve.stages.history import *
 from logitsieve.stages.rank import *
 from logitsieve.stages.scale import *
 from logitsieve.stages.threshold import *
-from logitsieve.support.pickling import keep_old_names as _keep_old_names
+from logitsieve.support.pickling import register_moved_classes as _register_moved_classes
 from logitsieve.syntax import parse
 
 __version__ = "0.1.0"
@@ -37,4 +37,8 @@ __all__ = [
 globals().update(_STAGES)
 __all__.extend(_STAGES)
 
-_keep_old_names()
+# A pickle names each class's module, and must not depend on our layout.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+_register_moved_classes()

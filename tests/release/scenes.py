@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import logitsieve as ls
 from logitsieve.cli import app
+from logitsieve.stages.base import STAGES
 
 VOCABULARY = 1500
 DTYPES = {
@@ -27,7 +28,7 @@ PUBLIC_MODULES = [
     "logitsieve.adapters.transformers",
 ]
 
-# Every stage of version 1, and every option.
+# Every released stage, and every option.
 CHAINS = [
     "",
     "Temperature(1.3)",
@@ -65,6 +66,10 @@ CHAINS = [
     "Allow([1, 5, 700, 1499])",
     "Guidance(1.5)",
     "RepetitionPenalty(1.1) | TopK(40) | TopP(0.95) | MinP(0.05) | Temperature(0.8)",
+    "Smoothing(0.3, curve=2)",
+    "XTC(0.02, ties='keep')",
+    "RepetitionPenalty(1.5, window=4, slope=0.5)",
+    "RepetitionPenalty(1.5, window=2, decay=6)",
 ]
 STATEFUL = "DRY(2) | FrequencyPenalty(0.3) | XTC(0.1, 0.5) | Mirostat(5) | AdaptiveP(0.3)"
 SETTINGS = [
@@ -183,7 +188,11 @@ def values():
         "draws": [
             ls.draw(logits(0, 2), STATEFUL, seed=7, top=2),
             ls.draw(logits(0, 2), "Mirostat(3)", seed=7, backend="gpu", on_invalid="flag"),
+            ls.draw(logits(0), "TopK(4)", seed=7, kept=True),
         ],
+        "scores": [ls.score(logits(0, 3), [0, 1, 2], "TopK(9) | Temperature(0.5)")],
+        "verified drafts": [ls.verify(logits(0, 3), [0, 1], STATEFUL, seed=7)],
+        "conversions": [ls.convert("TopK(9) | Temperature(0.5)", "vllm")],
     }
 
 
@@ -207,9 +216,11 @@ def described(value):
         fields = value.to_dict(include=[1, 700])
     elif isinstance(value, ls.Audit):
         fields = value.to_dict()
-    elif isinstance(value, ls.Draw):
+    elif isinstance(value, ls.Conversion):
+        fields = {"text": value.text, "differences": value.differences}
+    elif isinstance(value, ls.Draw | ls.Scored | ls.Verified):
         fields = {name: np.asarray(field).tolist() for name, field in vars(value).items()}
-        fields["state"] = list(value.state)
+        fields |= {"state": list(value.state)} if hasattr(value, "state") else {}
     else:
         fields = {"text": str(value)}
     return as_json(fields)
@@ -242,7 +253,7 @@ def parameters_of(function):
 
 
 def names():
-    """The parameters of each public function, class and method; None for other members."""
+    """The parameters of each name that the API reference shows; None for what is not called."""
     found = {}
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for name in getattr(module, "__all__", None) or dir(module):
@@ -251,9 +262,9 @@ def names():
                 continue
             path = f"{module.__name__}:{name}"
             found[path] = parameters_of(value)
-            for member in dir(value) if inspect.isclass(value) else ():
+            has_members = inspect.isclass(value) and name not in STAGES
+            for member, own in vars(value).items() if has_members else ():
                 if member == "__call__" or not member.startswith("_"):
-                    own = inspect.getattr_static(value, member)
                     is_method = inspect.isfunction(own)
                     found[f"{path}.{member}"] = parameters_of(own) if is_method else None
     return found

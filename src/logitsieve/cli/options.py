@@ -128,7 +128,7 @@ def _load_plugin(path: Path) -> list[type[Stage]]:
         for _, cls in inspect.getmembers(module, inspect.isclass)
         if issubclass(cls, Stage)
         and not inspect.isabstract(cls)
-        and not cls.__module__.startswith("logitsieve.")
+        and cls.__module__.partition(".")[0] != "logitsieve"
     ]
     if not found:
         raise ValueError(f"the plugin {path} defines no subclass of Stage with an apply method")

@@ -19,6 +19,9 @@ class EngineStage(NamedTuple):
     """Those that it is made from, the one that turned it on first."""
 
 
+Step = EngineStage  # Pickles of format 1 name it so.
+
+
 def _holds(conditions: Mapping[str, Range], values: Mapping[str, Any]) -> bool:
     return all(limits.holds(values[name]) for name, limits in conditions.items())
 

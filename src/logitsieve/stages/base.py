@@ -45,6 +45,8 @@ class Builtin(Stage, Versioned):
     """A stage of ours. It needs only `apply`. `lower` makes it fast, and `_traits` auditable."""
 
     _traits: ClassVar[Traits] = Traits()
+    _home: ClassVar[str]
+    """The module that defines it. Its `__module__` is the public one."""
     _added_later: ClassVar[tuple[str, ...]] = ()
     """Parameters that release 1 lacked. At its default, one is left out of a pickle."""
 
@@ -156,6 +158,7 @@ def builtin(cls: type[_S]) -> type[_S]:
     """Make a stage a frozen dataclass, known to the parser, the listing and the shared tests."""
     if parents := [parent.__name__ for parent in cls.__mro__ if parent in STAGES.values()]:
         raise TypeError(f"{cls.__name__} would inherit the ops and the traits of {parents[0]}")
+    cls._home = cls.__module__
     STAGES[cls.__name__] = dataclass(frozen=True, repr=False)(cls)
     return cls
 
@@ -178,7 +181,8 @@ def named_ids(stage: Stage) -> list[tuple[int, ...]]:
 
 
 def family_of(cls: type[Stage]) -> str:
-    return cls.__module__.rpartition(".")[2] if cls in STAGES.values() else "plugins"
+    is_ours = issubclass(cls, Builtin) and cls in STAGES.values()
+    return vars(cls)["_home"].rpartition(".")[2] if is_ours else "plugins"
 
 
 def summary_of(cls: type[Stage]) -> str:

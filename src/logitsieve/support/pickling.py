@@ -1,5 +1,6 @@
 """Pickles that outlive our layout, and all that is needed to open those of earlier releases."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -15,16 +16,16 @@ LEFT_OUT = object()
 _FORMAT_KEY = "pickle_format"
 
 _MOVED = {
-    "auditing": "settings.auditing",
-    "backends.device_state": "core.device_state",
-    "converting": "settings.converting",
-    "extras": "support.extras",
-    "limits": "support.limits",
-    "results": "core.results",
-    "terminal": "support.terminal",
-    "text": "core.tokenizer",
+    "along.scoring": {"Scored": "logitsieve"},
+    "along.verifying": {"Verified": "logitsieve"},
+    "auditing.report": {"Audit": "logitsieve", "Link": "logitsieve.settings.auditing.report"},
+    "auditing.search": {"Counterexample": "logitsieve.settings.auditing.search"},
+    "backends.device_state": {"DeviceState": "logitsieve.core.device_state"},
+    "results": {"Draw": "logitsieve"},
+    "text": {"TokenTexts": "logitsieve.core.tokenizer"},
+    "transcript": {"Transcript": __name__},
 }
-"""Modules that format 1 pickles, or programs of that time, may name."""
+"""The modules that stored pickles name and that are gone, and where each class is today."""
 
 
 class Versioned:
@@ -57,22 +58,19 @@ class Versioned:
         self._from_plain(version)
 
 
-def keep_old_names() -> None:
-    """Call this once the package is imported."""
-    for old, new in _MOVED.items():
-        old, new = f"logitsieve.{old}", f"logitsieve.{new}"
-        parent, _, name = old.rpartition(".")
-        vars(sys.modules[parent])[name] = importlib.import_module(new)
-        for path, module in list(sys.modules.items()):  # Else a submodule would run a second time.
-            if f"{path}.".startswith(f"{new}."):
-                sys.modules[old + path.removeprefix(new)] = module
-    transcript = sys.modules["logitsieve.transcript"] = ModuleType("logitsieve.transcript")
-    vars(transcript).update(Transcript=_Transcript)
-    assembly = vars(sys.modules["logitsieve.settings.assembly"])
-    assembly["Step"] = assembly["EngineStage"]
+def register_moved_classes() -> None:
+    for old, classes in _MOVED.items():
+        module = sys.modules[f"logitsieve.{old}"] = ModuleType(f"logitsieve.{old}")
+        vars(module)["__getattr__"] = functools.partial(_moved_class, classes)
 
 
-class _Transcript:
+def _moved_class(classes: dict[str, str], name: str) -> Any:
+    if name not in classes:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(classes[name]), name)
+
+
+class Transcript:
     """Stands in for a row of a format 1 sampler. Unpickling fills in these attributes."""
 
     state: tuple[float, ...]
