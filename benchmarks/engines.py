@@ -15,10 +15,10 @@ import logitsieve as ls
 from benchmarks import data
 from benchmarks.timing import table
 from logitsieve.adapters import llama_cpp as llama_adapter
-from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters._tracker import TokenTracker
 from logitsieve.adapters.transformers import generate
-from logitsieve.adapters.transformers.decoding import Decoding
-from logitsieve.adapters.transformers.loop import DecodingLoop
+from logitsieve.adapters.transformers.decoding import LoopSampler
+from logitsieve.adapters.transformers.loop_frames import DecodingLoop
 
 PROMPT, NEW, RUNS = 32, 48, 3
 SETTINGS = {"TopP(0.95)": {"top_p": 0.95}, "Typical(0.95)": {"typical_p": 0.95}}
@@ -148,8 +148,8 @@ def adapter_length() -> None:
             ids, times = torch.tensor(data.text(length + 100)).repeat(8, 1), []
             prompt = ids[:, :length].numpy()
             loop = DecodingLoop(None, transformers.GenerationConfig(), [], [], {})
-            tracker = Tracker(ls.Sampler(chain, seed=1, prompt=prompt), prompt)
-            decoding = Decoding(None, loop, tracker, None)
+            tracker = TokenTracker(ls.Sampler(chain, seed=1, prompt=prompt), prompt)
+            decoding = LoopSampler(None, loop, tracker, None)
             for end in range(length, length + 100):
                 start = time.perf_counter()
                 drawn = decoding.draw(ids[:, :end], scores)

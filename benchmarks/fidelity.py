@@ -23,7 +23,7 @@ def exactness() -> None:
             probs = ls.probs(row.astype(np.float64), chain, backend="reference", **given)
             for step in range(DRAWS_A_ROW):
                 token = ls.sample(row, chain, seed=seed, step=step, **given)
-                different += token != stream.race(probs, seed, step, 0)
+                different += token != stream.gumbel_max(probs, seed, step, 0)
                 draws += 1
     header = ["Draws on real rows, over all chains above", "Tokens that differ from the reference"]
     table("Exactness", header, [[f"{draws:,}", different]])

@@ -31,7 +31,7 @@ class Case(NamedTuple):
     """With a number, the call is `draw`, and a peer gives raw log-probabilities too."""
 
 
-def race(probs: torch.Tensor) -> torch.Tensor:
+def gumbel_max(probs: torch.Tensor) -> torch.Tensor:
     """vLLM's draw, which unlike `multinomial` needs no sync."""
     return probs.div_(torch.empty_like(probs).exponential_()).argmax(-1)
 
@@ -50,7 +50,7 @@ def sorted_cut(
     if p < 1:
         running = probs.cumsum(-1)
         probs.masked_fill_(running - probs >= p * running[:, -1:], 0)
-    return order.gather(-1, race(probs)[:, None])
+    return order.gather(-1, gumbel_max(probs)[:, None])
 
 
 def penalised(logits: torch.Tensor, generated: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,9 @@ def penalised(logits: torch.Tensor, generated: torch.Tensor) -> torch.Tensor:
 def with_logprobs(logits: torch.Tensor, _: Any, p: float = 1, top: int = 0) -> tuple[Any, ...]:
     """As vLLM does by default: the model's own log-probabilities, and none after the chain."""
     raw = logits.log_softmax(-1, dtype=torch.float32)
-    tokens = sorted_cut(logits, p=p) if p < 1 else race((logits.float() / T).softmax(-1))[:, None]
+    tokens = (
+        sorted_cut(logits, p=p) if p < 1 else gumbel_max((logits.float() / T).softmax(-1))[:, None]
+    )
     return tokens, raw.gather(-1, tokens), *(raw.topk(top) if top else ())
 
 
@@ -97,7 +99,7 @@ CASES = [
     Case("Greedy()", lambda x, _: x.argmax(-1)),
     Case(
         _HEAT,
-        lambda x, _: race((x.float() / T).softmax(-1)),
+        lambda x, _: gumbel_max((x.float() / T).softmax(-1)),
         (*_from_logits("sampling_from_logits"), _from_probs("sampling_from_probs")),
     ),
     Case(

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import logitsieve as ls
 from benchmarks.timing import table
-from logitsieve.backends.gpu import availability, transfer, trial
+from logitsieve.backends.gpu import availability, self_test, transfer
 
 FLAG = {"backend": "gpu", "on_invalid": "flag"}
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -56,7 +56,7 @@ def pretend(capability: int, on_launch: Callable[..., None] = lambda *_: None) -
             ),
         )
     )
-    availability.obstacle = trial.failure = lambda *_: None
+    availability.obstacle = self_test.failure = lambda *_: None
     transfer.default_device = lambda: torch.device("cpu")
     return kernels
 
@@ -114,7 +114,7 @@ def main(capability: int) -> None:
         start = len(kernels)
         ls.sample(torch.zeros(2, VOCABULARY, dtype=dtype), "TopP(0.9)", **FLAG)
         cells = {one.name: "{} / {}".format(*usage(one)) for one in kernels[start:]}
-        names = ("summarise", "pick_quickly", "run_programs")
+        names = ("summarise", "run_fast_path", "run_programs")
         lines.append([str(dtype).removeprefix("torch."), *(cells.get(name, "") for name in names)])
     title = f"Registers / bytes of stack, for sm_{capability} with Triton {triton.__version__}"
     table(title, ["Logits", *(f"`{name}`" for name in names)], lines)

@@ -20,8 +20,8 @@ import logitsieve as ls
 from benchmarks import data
 from benchmarks.timing import table
 from logitsieve.generation import phrases
-from logitsieve.generation.loading import load_runner
-from logitsieve.generation.transcript import Transcript
+from logitsieve.generation.loading import open_model
+from logitsieve.generation.output import OutputProcessor
 
 LLAMA_SERVER = Path(sys.prefix) / "llama-server" / "bin" / "llama-server"
 CHAIN, TOKENS, RUNS = "Ban([0, 2]) | MinP(0.1) | Temperature(0.8)", 96, 5
@@ -73,7 +73,7 @@ def loop() -> None:
     avoid = list(itertools.islice((one for one in triples if "*" not in one), 10_000))
 
     def line(engine: str, name: str) -> list[object]:
-        model = load_runner(name, "cpu")
+        model = open_model(name, "cpu")
         kind = type(model.new_cache())
 
         def write(**options: Any) -> tuple[float, float, int]:
@@ -87,7 +87,7 @@ def loop() -> None:
 
         ls.generate(model, "a", CHAIN, max_tokens=2).text  # noqa: B018
         seconds, in_model, steps = write()
-        with _spent_in(Transcript, "add") as searches:
+        with _spent_in(OutputProcessor, "add") as searches:
             _, with_phrases, _ = write(avoid=avoid)
         added, share = seconds / in_model - 1, sum(searches) / with_phrases
         return [engine, f"{in_model / steps * 1e3:.1f}", f"{added:.1%}", f"{share:.2%}"]
@@ -95,7 +95,7 @@ def loop() -> None:
     with _all_cores():
         header = ["Engine", "A pass of the model, ms", "The loop adds", "10,000 phrases add"]
         table("The decoding loop", header, itertools.starmap(line, _models().items()))
-    seconds, _ = _timed(lambda: phrases.Phrases(tuple(avoid)))
+    seconds, _ = _timed(lambda: phrases.AvoidedPhrases(tuple(avoid)))
     print(f"\nPreparing the phrases, once: {seconds * 1e3:.0f} ms")
 
 
@@ -103,14 +103,14 @@ def drafts() -> None:
     copying = (
         "Repeat the following text exactly, word for word.\n\n{}\n\nHere is the same text:\n\n"
     )
-    tasks = {
+    requests = {
         "Copying": [(copying.format(_passage(n * 999, 120)), "Greedy()") for n in range(RUNS)],
         "Free writing": [(_asking(f"Write about {one}."), CHAIN) for one in STORIES],
     }
 
-    def line(engine: str, model: Any, task: str) -> list[object]:
+    def line(engine: str, model: Any, request: str) -> list[object]:
         plain = drafted = same = 0.0
-        for prompt, chain in tasks[task]:
+        for prompt, chain in requests[request]:
             replies = [
                 ls.generate(model, prompt, f"Ban([0, 2]) | {chain}", 7, TOKENS, draft=draft)
                 for draft in (None, "lookup")
@@ -125,14 +125,14 @@ def drafts() -> None:
             plain, drafted = plain + seconds[0], drafted + seconds[1]
             same += replies[0].text == replies[1].text
         speeds = [f"{RUNS * TOKENS / total:.1f}" for total in (plain, drafted)]
-        return [engine, task, *speeds, f"{plain / drafted:.2f}", f"{same:.0f} of {RUNS}"]
+        return [engine, request, *speeds, f"{plain / drafted:.2f}", f"{same:.0f} of {RUNS}"]
 
     with _all_cores():
-        models = ((engine, load_runner(name, "cpu")) for engine, name in _models().items())
+        models = ((engine, open_model(name, "cpu")) for engine, name in _models().items())
         table(
             "Drafts from lookup",
             ["Engine", "Task", "Tokens/s", "With lookup", "Ratio", "Same text"],
-            (line(engine, model, task) for engine, model in models for task in tasks),
+            (line(engine, model, request) for engine, model in models for request in requests),
         )
 
 
@@ -179,7 +179,7 @@ def server() -> None:
             commands["llama-server, `--flash-attn off`"] = [*theirs, "--flash-attn", "off"]
         with contextlib.ExitStack() as stack, _all_cores():
             clients = {n: stack.enter_context(_serving(*one)) for n, one in commands.items()}
-            model, found = load_runner(name, "cpu"), {label: [] for label in clients}
+            model, found = open_model(name, "cpu"), {label: [] for label in clients}
             for run, (label, client) in itertools.product(range(2 * RUNS), clients.items()):
                 first = _asking(f"{_passage(run * 999, 300)}\n\nWhat is this about?")
                 cache, ids = model.new_cache(), model.encode(first)

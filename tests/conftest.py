@@ -21,10 +21,10 @@ class _AllPassed(dict):
 def gpu():
     """The device that the kernels run on. Without a GPU they are interpreted, and watched."""
     is_interpreted = pytest.importorskip("triton").knobs.runtime.interpret
-    from logitsieve.backends.gpu import trial
+    from logitsieve.backends.gpu import self_test
 
     # The trial has its own tests. It would wait for the device inside others, or take seconds.
-    trial._OUTCOMES = _AllPassed()
+    self_test._OUTCOMES = _AllPassed()
     if not is_interpreted:
         yield "cuda"
         return

@@ -12,7 +12,7 @@ import openai
 
 from logitsieve.server.access import Access
 from logitsieve.server.app import Server
-from logitsieve.server.orders import Setup
+from logitsieve.server.parsing import ServerConfig
 
 HI = [{"role": "user", "content": "Hi"}]
 LETTERS = f"Allow({list(range(65, 91))})"
@@ -21,7 +21,7 @@ CHAT = "/v1/chat/completions"
 
 @contextlib.contextmanager
 def serving(model, access=None, cache_bytes=2**30, **setup):
-    server = Server(Setup(model, **setup), access or Access(), cache_bytes)
+    server = Server(ServerConfig(model, **setup), access or Access(), cache_bytes)
     listener = socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])])
     served = Served(server, listener.getsockname()[1])
@@ -43,7 +43,7 @@ class Served:
         )
 
     def chat(self, messages=HI, extra=None, **fields):
-        fields = {"model": self.server._setup.model.name, "seed": 7, "max_tokens": 12} | fields
+        fields = {"model": self.server._config.model.name, "seed": 7, "max_tokens": 12} | fields
         return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
 
     def hold(self, stream):
@@ -54,8 +54,8 @@ class Served:
         connection.sendall((head + body).encode())
         return connection
 
-    def wait_for_places(self, count):
+    def wait_for_entries(self, count):
         deadline = time.monotonic() + 30
-        while len(self.server._worker._places) != count:
+        while len(self.server._scheduler._entries) != count:
             assert time.monotonic() < deadline
             time.sleep(0.01)

@@ -31,7 +31,7 @@ SMALLER = {
 @pytest.fixture
 def _sandbox(any_model_is_tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logitsieve.playground.loading.Loader.start", lambda self: self.run())
+    monkeypatch.setattr("logitsieve.playground.loading.ModelLoader.start", lambda self: self.run())
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # It would serve for ever.
 
 

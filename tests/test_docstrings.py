@@ -111,7 +111,9 @@ def test_examples_are_under_their_heading(name):
     assert ">>>" not in before
 
 
-@pytest.mark.parametrize("name", [name for name in ls.__all__ if inspect.isclass(getattr(ls, name))])
+@pytest.mark.parametrize(
+    "name", [name for name in ls.__all__ if inspect.isclass(getattr(ls, name))]
+)
 def test_the_examples_of_a_public_class_run(name):
     """pytest does not collect them, since the class names another module than its own."""
     cls = getattr(ls, name)

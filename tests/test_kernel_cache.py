@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import logitsieve as ls
 from logitsieve.backends import cpu
-from logitsieve.backends.cpu.calls import address_of
+from logitsieve.backends.cpu.backend import address_of
 from logitsieve.backends.cpu.jit import cache
 from logitsieve.cli import app
 

@@ -11,7 +11,7 @@ import pytest
 from processes import python
 
 import logitsieve as ls
-from logitsieve.core.plan import plan_for
+from logitsieve.plan import plan_for
 
 LOGITS = np.random.default_rng(0).normal(size=(48, 90_000)).astype(np.float32) * 3
 CHAINS = ["TopP(0.9)", "Typical(0.5)", "RepetitionPenalty(2) | TopK(5000)", "Mirostat(9)"] * 12

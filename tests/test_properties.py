@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from strategies import calls, chains
 
 import logitsieve as ls
-from logitsieve.stages.base import STAGES, Cut
+from logitsieve.stages.base import STAGES, Truncation
 from logitsieve.stages.threshold import Threshold
 
 SMALL = [1, 2, 5, 31, 300]
@@ -30,7 +30,7 @@ def unless_emptied(call, *args, **kwargs):
 def test_a_stage_gives_a_distribution_and_revives_nothing(cls, data):
     logits, chain, arguments = data.draw(calls(first=cls, extreme=True, sizes=SMALL))
     arguments.pop("mask", None)
-    is_cut = issubclass(cls, Cut | Threshold | ls.XTC | ls.Mirostat)
+    is_cut = issubclass(cls, Truncation | Threshold | ls.XTC | ls.Mirostat)
     call = (lambda f, *a, **k: f(*a, **k)) if is_cut else unless_emptied  # A cut always leaves one.
     logprobs = call(ls.logprobs, logits, chain[0], backend="reference", **arguments)
     assert np.exp(logprobs).sum() == pytest.approx(1, abs=1e-5)

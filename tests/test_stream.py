@@ -27,7 +27,7 @@ def test_philox(key, counter, words):
 
 
 @pytest.mark.parametrize(
-    ("counters", "noise", "coin"),
+    ("counters", "noise", "gate"),
     [
         (
             (0, 0, 0),
@@ -51,9 +51,9 @@ def test_philox(key, counter, words):
         ),
     ],
 )
-def test_noise_and_coins_are_frozen(counters, noise, coin):
+def test_noise_and_gates_are_frozen(counters, noise, gate):
     assert stream.noise(np.array([0, 127, 128, 999]), *counters) == pytest.approx(noise, rel=1e-14)
-    assert stream.coin(2, *counters) == coin
+    assert stream.gate(2, *counters) == gate
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -68,7 +68,7 @@ def test_tokens_are_frozen(backend, dtype):
 def test_each_xtc_has_the_coin_of_its_place(backend):
     chain = ls.XTC(0.9, 0) | ls.XTC(0.9) | ls.XTC(0.01, 0.5) | ls.Greedy()
     tokens = [ls.sample([1.0, 0.0], chain, seed=3, step=n, backend=backend) for n in range(40)]
-    assert tokens == [int(stream.coin(2, 3, step, 0) < 0.5) for step in range(40)]
+    assert tokens == [int(stream.gate(2, 3, step, 0) < 0.5) for step in range(40)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 
 import logitsieve as ls
-from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters._tracker import TokenTracker
 
 CHAIN = "FrequencyPenalty(1) | Mirostat(2, eta=1)"
 LOGITS = np.random.default_rng(0).normal(size=20)
@@ -9,7 +9,7 @@ LOGITS = np.random.default_rng(0).normal(size=20)
 
 def start(prompt=(1, 2)):
     samplers = [ls.Sampler(CHAIN, seed=7, prompt=prompt) for _ in range(2)]
-    return Tracker(samplers[0], np.array(prompt)), samplers[1]
+    return TokenTracker(samplers[0], np.array(prompt)), samplers[1]
 
 
 def assert_alike(tracker, sampler):

@@ -11,7 +11,7 @@ from test_transformers_generate import IDS, PADDED, REFUSED, SCORES, SMALL, deco
 
 import logitsieve as ls
 from logitsieve.adapters.transformers import generate_kwargs
-from logitsieve.adapters.transformers.decoding import Decoding
+from logitsieve.adapters.transformers.decoding import LoopSampler
 
 COUNTING = "Allow([1, 2, 3]) | RepetitionPenalty(99) | Greedy()"
 
@@ -64,7 +64,7 @@ def test_threads_and_nested_calls_share_nothing(model, kwargs):
 def test_nothing_outlives_a_call(model, kwargs):
     generate(model, kwargs)
     gc.collect()
-    assert not any(type(one) is Decoding and one._model is model for one in gc.get_objects())
+    assert not any(type(one) is LoopSampler and one._model is model for one in gc.get_objects())
 
 
 def test_each_call_has_its_own_padding(model):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import logitsieve as ls
-from logitsieve.along.walk import Walk
-from logitsieve.core.plan import plan_for
 from logitsieve.core.request import Request
+from logitsieve.plan import plan_for
+from logitsieve.scoring.teacher_forcing import TeacherForcing
 
 
 @pytest.mark.parametrize(
@@ -27,14 +27,14 @@ def test_a_walk_passes_through_the_states_of_a_sampler(text, start):
     # Another chain writes the text, so this one removes some of its tokens.
     tokens = tuple(ls.sample(rows[:, 0], "", seed=1).tolist())
     sampler = ls.Sampler(chain, seed=5, prompt=prompt)
-    states = [plan_for(chain).start_state]
+    states = [plan_for(chain).initial_state]
     for step, token in enumerate(tokens):
         sampler.accept(token, **logits_after(tokens[:step]))
         states.append(sampler.state)
 
     assert 5 < len(set(states)) < len(states)
     request = Request(None, chain, seed=5, prompt=prompt, state=states[start])
-    walk = Walk.along(request, np.array(tokens))
+    forcing = TeacherForcing.along(request, np.array(tokens))
     for step in range(start, len(tokens)):
-        walk.advance(walk.at(step, **logits_after(tokens[:step])), tokens[step])
-        assert walk.state == states[step + 1]
+        forcing.advance(forcing.at(step, **logits_after(tokens[:step])), tokens[step])
+        assert forcing.state == states[step + 1]

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from logitsieve.generation.cache import Cache
-from logitsieve.generation.model import Runner
+from logitsieve.generation.kv_cache import KVCache
+from logitsieve.generation.model import LoadedModel
 
 END = 0
 
@@ -33,7 +33,7 @@ class Bytes:
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
 
-class Toy(Runner):
+class Toy(LoadedModel):
     """`script` maps the text after the first token to the pieces that may follow, best first."""
 
     name, context_size, start_token, template_source = "toy", 10_000, END, ""
@@ -67,7 +67,7 @@ class Toy(Runner):
     grammar_tokenizer = None
 
 
-class _ToyCache(Cache):
+class _ToyCache(KVCache):
     nbytes = 0
 
     def __init__(self, model, can_rewind):

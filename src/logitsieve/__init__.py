@@ -1,7 +1,6 @@
 """Turn a language model's logits into the next token: exactly, quickly and reproducibly."""
 
 from logitsieve import classic
-from logitsieve.along import Scored, Verified, score, verify
 from logitsieve.chain import Chain, Context, Stage
 from logitsieve.core.results import Draw
 from logitsieve.core.tokenizer import resolve_text
@@ -10,10 +9,12 @@ from logitsieve.generation import Model, Reply, generate, load_model
 from logitsieve.prepared import PreparedBatch
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import draw, logprobs, probs, sample
+from logitsieve.scoring import Scored, score
 from logitsieve.settings.auditing import Audit, audit
 from logitsieve.settings.converting import Conversion, convert
 from logitsieve.settings.loading import load_settings, parse_settings
 from logitsieve.settings.settings import Settings
+from logitsieve.speculative import Verified, verify
 from logitsieve.stages.base import STAGES as _STAGES
 from logitsieve.stages.edit import *
 from logitsieve.stages.entropy import *

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsieve.support.limits import MAX_COINS, MAX_STAGES
+from logitsieve.support.limits import MAX_GATES, MAX_STAGES
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]
@@ -58,7 +58,7 @@ class Stage(ABC):
         Within(2.0) | Within(1.0)
     """
 
-    _tosses_coin: ClassVar[bool] = False
+    _has_gate: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, logits: Floats, context: Context) -> Floats:
@@ -121,8 +121,8 @@ class Chain:
             flat.extend(item if isinstance(item, Chain) else [item])
             if len(flat) > MAX_STAGES:
                 raise ValueError(f"a chain holds at most {MAX_STAGES} stages")
-        if sum(stage._tosses_coin for stage in flat) > MAX_COINS:
-            raise ValueError(f"a chain holds at most {MAX_COINS} XTC stages")
+        if sum(stage._has_gate for stage in flat) > MAX_GATES:
+            raise ValueError(f"a chain holds at most {MAX_GATES} XTC stages")
         self._stages = tuple(flat)
 
     @property

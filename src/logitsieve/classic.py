@@ -16,7 +16,7 @@ from logitsieve.stages.parameters import Choice, Count, Number
 from logitsieve.stages.rank import Greedy, TopK, TopP
 from logitsieve.stages.rowmath import affine, ranking, shortest_prefix
 from logitsieve.stages.scale import Temperature
-from logitsieve.support.eager import eager
+from logitsieve.support.torch_tracing import eager
 
 __all__ = ["Candidate", "distribution", "sample_with_seed", "typical_top_k_filtering"]
 

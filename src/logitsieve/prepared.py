@@ -8,15 +8,15 @@ import numpy as np
 from logitsieve.backends.dispatch import require_gpu
 from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
-from logitsieve.core.plan import ChainLike, Plan, plan_for, read_plans
 from logitsieve.core.results import Draw
+from logitsieve.plan import ChainLike, Plan, plan_for
 from logitsieve.stages.parameters import Count
 from logitsieve.support.background import import_whole
-from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_VOCABULARY
+from logitsieve.support.torch_tracing import eager
 
 if TYPE_CHECKING:
-    from logitsieve.backends.gpu.request_table import RequestTable
+    from logitsieve.backends.gpu.prepared_buffers import PreparedBuffers
 
 
 class PreparedBatch:
@@ -49,14 +49,14 @@ class PreparedBatch:
         device: Any = None,
     ) -> None:
         require_gpu(device)
-        module = import_whole("logitsieve.backends.gpu.request_table")  # It imports Triton.
+        module = import_whole("logitsieve.backends.gpu.prepared_buffers")  # It imports Triton.
         self._size = Count(1).check("PreparedBatch: size", size)
         self._vocabulary = Count(1, MAX_VOCABULARY).check("PreparedBatch: vocabulary", vocabulary)
         history = Count(0, 2**28).check("PreparedBatch: history", history)
         if isinstance(room_for, ChainLike):
             room_for = [room_for]
         plans = [self._plan(chain) for chain in room_for]
-        self._table: RequestTable = module.RequestTable(
+        self._table: PreparedBuffers = module.PreparedBuffers(
             self._size, self._vocabulary, history, plans, device
         )
 
@@ -92,7 +92,7 @@ class PreparedBatch:
             arguments.read_counters("step", len(generated) if step is None else step, 32, ()),
             arguments.read_counters("lane", lane, 32, ()),
         ]
-        (start,) = arguments.read_states(state, [plan.start_state], ())
+        (start,) = arguments.read_states(state, [plan.initial_state], ())
         stream = [int(np.ravel(np.asarray(counter, np.uint64))[0]) for counter in counters]
         self._table.write(row, plan, stream, prompt, generated, start)
 
@@ -168,7 +168,7 @@ class PreparedBatch:
 
     def _plan(self, chain: ChainLike) -> Plan:
         plan = plan_for(chain)
-        read_plans(plan.chain, (), self._vocabulary, has_negative=True)
+        arguments.check_named_ids(plan, self._vocabulary)
         return plan
 
     def _ids(self, name: str, value: Any) -> Any:

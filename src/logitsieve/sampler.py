@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from logitsieve.along.texts import Texts
 from logitsieve.backends.dispatch import backend_for, check_name
 from logitsieve.backends.single_row import FAST, try_draw, try_pick
 from logitsieve.chain import Chain
@@ -14,15 +13,16 @@ from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
 from logitsieve.core.arrays import to_numpy
 from logitsieve.core.history import History
-from logitsieve.core.plan import check_chain_list, plan_for
 from logitsieve.core.request import Request
 from logitsieve.core.results import Draw, wants_flags
 from logitsieve.explaining import Explanation, explain_request
+from logitsieve.plan import check_chain_list, plan_for
 from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_flag, checked_top
+from logitsieve.scoring.sequence_batch import SequenceBatch
 from logitsieve.stages.parameters import Count
-from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_VOCABULARY
 from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned, take_format_1_history
+from logitsieve.support.torch_tracing import eager
 
 
 class Sampler(Versioned):
@@ -168,21 +168,21 @@ class Sampler(Versioned):
             From 1 to k + 1 tokens, the same that calling the sampler on each row would give. With
                 `on_invalid="flag"`, the last is -1 if its row could not be sampled.
         """
-        texts = Texts(Request(logits, self._chain, self._backend, negative=negative))
-        if texts.size != 1 or not texts.length:
+        batch = SequenceBatch(Request(logits, self._chain, self._backend, negative=negative))
+        if batch.size != 1 or not batch.length:
             raise ValueError(
                 "Sampler.verify takes one sequence, with logits of shape (k + 1, V), not "
-                f"{tuple(texts.logits.shape)}; logitsieve.verify takes a batch"
+                f"{tuple(batch.logits.shape)}; logitsieve.verify takes a batch"
             )
-        texts.read_mask(mask, on_host=not getattr(mask, "is_cuda", False))
-        guesses = texts.read_tokens("drafts", drafts, texts.length - 1)[0].tolist()
+        batch.read_mask(mask, on_host=not getattr(mask, "is_cuda", False))
+        guesses = batch.read_tokens("drafts", drafts, batch.length - 1)[0].tolist()
         first, tokens = self.step, list[int]()
         try:
             for position, draft in enumerate([*guesses, -1]):
-                rows = texts.of_position(position)
+                rows = batch.of_position(position)
                 if isinstance(logits, list | tuple):  # A short list is the reference's to draw.
                     rows["logits"] = rows["logits"].tolist()
-                with texts.naming(0, position):
+                with batch.naming(0, position):
                     token = self(**rows)
                 tokens.append(token if isinstance(token, int) else token.item())
                 if tokens[-1] != draft or draft < 0:

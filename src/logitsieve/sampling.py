@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from logitsieve.backends.dispatch import backend_for
-from logitsieve.backends.single_row import FAST, try_draw, try_pick, try_whole_row
+from logitsieve.backends.single_row import FAST, try_draw, try_pick
 from logitsieve.core.arrays import wants_gradient
-from logitsieve.core.plan import ChainLike
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import Draw, wants_flags
+from logitsieve.plan import ChainLike
 from logitsieve.stages.parameters import Count
-from logitsieve.support.eager import eager
+from logitsieve.support.torch_tracing import eager
 from logitsieve.support.warning import warn_caller
 
 Chains = ChainLike | Sequence[ChainLike]
@@ -194,9 +194,6 @@ def probs(
         >>> probs([2.0, 1.9, -1.0], "TopK(2)").round(3)
         array([0.525, 0.475, 0.   ])
     """
-    bare = _is_bare(prompt, generated, state, negative, backend)
-    if bare and (row := try_whole_row(logits, chain, mask, exponentiate=True)) is not None:
-        return row
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
     )
@@ -238,9 +235,6 @@ def logprobs(
     """
     if wants_gradient(logits):
         warn_caller("logprobs carries no gradient: use score for that, or else detach the logits")
-    bare = _is_bare(prompt, generated, state, negative, backend)
-    if bare and (row := try_whole_row(logits, chain, mask, exponentiate=False)) is not None:
-        return row
     request = Request(
         logits, chain, backend, False, mask, negative, 0, 0, 0, prompt, generated, state
     )

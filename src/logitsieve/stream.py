@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from logitsieve.chain import Floats
 
 BLOCK = 128
-BLOCK_NOISE, TOKEN_NOISE, COIN = 0, 1, 2  # The counter's "purpose" word.
+BLOCK_NOISE, TOKEN_NOISE, GATE = 0, 1, 2  # The counter's "purpose" word.
 
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -51,12 +51,12 @@ def noise(ids: NDArray[np.intp], seed: int, step: int, lane: int) -> Floats:
     return least + np.where(is_leader, 0.0, own)
 
 
-def coin(nth: int, seed: int, step: int, lane: int) -> float:
+def gate(nth: int, seed: int, step: int, lane: int) -> float:
     """The uniform number that decides whether the chain's nth XTC fires."""
-    return float(uniform(philox(seed, nth, step, lane, COIN)[0]))
+    return float(uniform(philox(seed, nth, step, lane, GATE)[0]))
 
 
-def race(probs: Floats, seed: int, step: int, lane: int) -> int:
+def gumbel_max(probs: Floats, seed: int, step: int, lane: int) -> int:
     """The token with the largest `prob / noise`, which is an exact draw from `probs`."""
     ids = np.flatnonzero(probs)
     return int(ids[np.argmax(probs[ids] / noise(ids, seed, step, lane))])

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.stages.base import STAGES
-from logitsieve.support.eager import eager
 from logitsieve.support.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
 from logitsieve.support.terminal import visible
+from logitsieve.support.torch_tracing import eager
 
 # A closing quote is optional, so that an unclosed string is passed over once and not per quote.
 _STRING_OR_COMMENT = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?""")
@@ -40,22 +40,22 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
         >>> parse("top_k(40) | min-p(0.05)")
         TopK(40) | MinP(0.05)
     """
-    return _reader(text, stages).chain()
+    return _parser(text, stages).chain()
 
 
-class Written(NamedTuple):
+class StageCall(NamedTuple):
     """A stage as the text has it, before its values are checked."""
 
     cls: type[Stage]
     bound: inspect.BoundArguments
 
 
-def written_stages(text: str, stages: Iterable[type[Stage]] = ()) -> list[Written]:
-    reader = _reader(text, stages)
-    return reader.each(reader.written)
+def stage_calls(text: str, stages: Iterable[type[Stage]] = ()) -> list[StageCall]:
+    parser = _parser(text, stages)
+    return parser.each(parser.call_of)
 
 
-def _reader(text: str, stages: Iterable[type[Stage]]) -> "_Reader":
+def _parser(text: str, stages: Iterable[type[Stage]]) -> "_Parser":
     if not isinstance(text, str):
         raise TypeError(f"chain text must be a str, not {type(text).__name__}")
     if is_over(text, MAX_CHAIN_BYTES):
@@ -66,7 +66,7 @@ def _reader(text: str, stages: Iterable[type[Stage]]) -> "_Reader":
     for cls in classes:
         if not (isinstance(cls, type) and issubclass(cls, Stage)):
             raise TypeError(f"stages must be subclasses of Stage, not {cls!r}")
-    return _Reader(text, {_fold(cls.__name__): cls for cls in classes})
+    return _Parser(text, {_fold(cls.__name__): cls for cls in classes})
 
 
 def looks_like_chain(text: str) -> bool:
@@ -75,7 +75,7 @@ def looks_like_chain(text: str) -> bool:
 
 
 def _as_python(match: re.Match[str]) -> str:
-    """Blank a comment and mend a hyphen in a name. Lengths stay, so places still match the text."""
+    """Blank a comment and mend a hyphen in a name. Lengths stay, so offsets still match."""
     found = match[0]
     return "_" if found == "-" else " " * len(found) if found[0] == "#" else found
 
@@ -98,7 +98,7 @@ def _suggestion(name: str, choices: Iterable[str]) -> str:
     return f"the choices are {', '.join(choices) or 'none'}"
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str, classes: dict[str, type[Stage]]) -> None:
         self.text, self.classes = text, classes
         line = _NOT_PLAIN_PYTHON.sub(_as_python, text)
@@ -116,23 +116,23 @@ class _Reader:
                 tree = ast.parse(self.source, mode="eval").body
             return list(map(read, _split(tree)))
         except SyntaxError as error:
-            place = error.offset - 1 if error.offset else len(self.source)
+            offset = error.offset - 1 if error.offset else len(self.source)
             problem = "expected stages joined by |, as in TopK(40) | Temperature(0.8)"
             reason = problem if error.msg.startswith("invalid syntax") else error.msg
-            raise self._error(reason, place) from None
+            raise self._error(reason, offset) from None
         except UnicodeEncodeError as error:
             raise self._error("this is not valid Unicode", error.start) from None
         except (RecursionError, MemoryError):
             raise self._error("the text is nested too deeply", 0) from None
 
     def _stage(self, node: ast.expr) -> Stage:
-        cls, bound = self.written(node)
+        cls, bound = self.call_of(node)
         try:
             return cls(*bound.args, **bound.kwargs)
         except (TypeError, ValueError) as error:
             raise self._error(str(error), node) from None
 
-    def written(self, node: ast.expr) -> Written:
+    def call_of(self, node: ast.expr) -> StageCall:
         name, call = self._name_and_call(node)
         if (cls := self.classes.get(_fold(name))) is None:
             hint = _suggestion(name, (known.__name__ for known in self.classes.values()))
@@ -148,7 +148,7 @@ class _Reader:
                 raise self._error(f"{option} is given twice", keyword)
             options[option] = self._value(keyword.value)
         try:
-            return Written(cls, signature.bind(*arguments, **options))
+            return StageCall(cls, signature.bind(*arguments, **options))
         except TypeError as error:
             raise self._error(f"{cls.__name__}: {error}", node) from None
 
@@ -193,10 +193,10 @@ class _Reader:
     def _error(self, problem: str, where: int | ast.expr | ast.keyword) -> ValueError:
         if not isinstance(where, int):  # A node counts its column in bytes.
             where = len(self.source.encode()[: where.col_offset].decode())
-        place = min(where + self.indent, len(self.text.rstrip()))
-        earlier_lines, _, before = self.text[:place].rpartition("\n")
-        after = self.text[place : place + _EXCERPT].partition("\n")[0].rstrip()
-        number = self.text.count("\n", 0, place) + 1
+        offset = min(where + self.indent, len(self.text.rstrip()))
+        earlier_lines, _, before = self.text[:offset].rpartition("\n")
+        after = self.text[offset : offset + _EXCERPT].partition("\n")[0].rstrip()
+        number = self.text.count("\n", 0, offset) + 1
         line = f"line {number}, " if earlier_lines else ""
         shown = visible(before[-_EXCERPT:])
         return ValueError(

@@ -19,7 +19,7 @@ def timed(monkeypatch):
             return own + draft_cost * len(getattr(draft, "passes", ()))
 
         model.passes.clear()
-        monkeypatch.setattr("logitsieve.generation.reading.perf_counter", now)
+        monkeypatch.setattr("logitsieve.generation.runner.perf_counter", now)
         return ls.generate(model, "", f"Ban([0]) | {chain}", 3, 200, draft=draft).tokens, now()
 
     return write

@@ -3,7 +3,7 @@
 import pytest
 
 from logitsieve.generation.phrase_lists import read_phrase_list
-from logitsieve.playground.messages import Setup, TextError
+from logitsieve.playground.messages import PageState, TextError
 
 PHRASES = ["delve", "rich tapestry"]
 LINES = [
@@ -32,7 +32,7 @@ def test_each_form_of_a_line(line):
     ],
 )
 def test_each_form_of_a_list(text):
-    assert read_phrase_list(text, "slop") == Setup(avoid=text).phrases == PHRASES
+    assert read_phrase_list(text, "slop") == PageState(avoid=text).phrases == PHRASES
 
 
 def test_phrases_that_only_look_like_another_form():
@@ -81,4 +81,4 @@ def test_a_line_that_could_be_misread_is_named(text, line):
     with pytest.raises(ValueError, match=rf"^slop\b.* line {line}\b"):
         read_phrase_list(text, "slop")
     with pytest.raises(TextError):
-        _ = Setup(avoid=text).phrases
+        _ = PageState(avoid=text).phrases

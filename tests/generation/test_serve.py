@@ -20,8 +20,8 @@ from logitsieve.cli import app
 from logitsieve.generation.transformers import TransformersModel
 from logitsieve.server.access import Access
 from logitsieve.server.app import MAX_BODY_BYTES
-from logitsieve.server.chains import Choice
-from logitsieve.server.worker import MAX_RUNNING, MAX_WAITING
+from logitsieve.server.chains import ResolvedChain
+from logitsieve.server.scheduler import MAX_RUNNING, MAX_WAITING
 
 
 @pytest.fixture
@@ -117,11 +117,11 @@ def test_fields_run_in_llama_cpps_order_and_the_rest_are_off(served):
     assert served.chat().logitsieve["chain"] == ""
     extra = {"xtc_probability": 0.5, "dry_multiplier": 0.8, "dry_penalty_last_n": -1, "min_p": 0.1}
     extra |= {"mirostat_tau": 4, "repetition_penalty": 1.1, "top_k": 0, "grammar": "", "x": None}
-    account = served.chat(temperature=0.5, model="gpt", tools=[], extra=extra).logitsieve
-    chain = ls.parse(account["chain"])
+    metadata = served.chat(temperature=0.5, model="gpt", tools=[], extra=extra).logitsieve
+    chain = ls.parse(metadata["chain"])
     assert [type(stage).__name__ for stage in chain] == ["DRY", "MinP", "XTC", "Temperature"]
-    assert account["unused"]["repetition_penalty"] == "this server calls it repeat_penalty"
-    assert set(account["unused"]) == {
+    assert metadata["unused"]["repetition_penalty"] == "this server calls it repeat_penalty"
+    assert set(metadata["unused"]) == {
         "mirostat_tau",
         "repetition_penalty",
         "model",
@@ -131,7 +131,7 @@ def test_fields_run_in_llama_cpps_order_and_the_rest_are_off(served):
 
 
 def test_a_requests_chain_beats_the_servers_which_beats_the_fields(serve_api):
-    served = serve_api(choice=Choice(*[ls.parse("Allow([70])")] * 2))
+    served = serve_api(choice=ResolvedChain(*[ls.parse("Allow([70])")] * 2))
     reply = served.chat(temperature=2, max_tokens=2)
     assert text_of(reply) == "ff"
     assert reply.logitsieve["unused"] == {"temperature": "the server has a chain"}
@@ -189,7 +189,7 @@ def test_bad_fields_get_a_400_that_names_them(served, stream):
             served.chat(stream=stream, extra=fields)
         assert (caught.value.param, caught.value.type) == (param, "invalid_request_error"), fields
         assert words in caught.value.body["message"]
-    served.wait_for_places(0)
+    served.wait_for_entries(0)
 
 
 def test_bad_bodies_and_routes(served):
@@ -240,7 +240,7 @@ def test_the_caches_memory_is_limited(serve_api):
     served = serve_api(cache_bytes=20_000)
     for number in range(8):
         served.chat([{"role": "user", "content": str(number)}], extra={"chain": LETTERS})
-        served.wait_for_places(0)
+        served.wait_for_entries(0)
         assert 0 < served.server._pool.nbytes <= 20_000
 
 
@@ -262,13 +262,13 @@ def test_a_full_queue_gives_429_until_a_client_leaves(served, monkeypatch):
     )
     try:
         held = [served.hold(stream=n % 2 == 0) for n in range(MAX_RUNNING + MAX_WAITING)]
-        served.wait_for_places(len(held))
+        served.wait_for_entries(len(held))
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             served.chat()
         assert served.http.get("/health").json() == {"status": "ok"}
         for connection in held:
             connection.close()
-        served.wait_for_places(0)
+        served.wait_for_entries(0)
     finally:
         may_run.set()
     served.chat(max_tokens=1)
@@ -281,8 +281,8 @@ def test_a_short_request_does_not_wait_for_a_long_one(served, monkeypatch):
     with served.hold(stream=True) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         served.chat(max_tokens=1)
-        served.wait_for_places(1)
-    served.wait_for_places(0)
+        served.wait_for_entries(1)
+    served.wait_for_entries(0)
 
 
 def test_other_sites_and_names_are_refused(serve_api):
@@ -347,8 +347,8 @@ def test_the_command(model_folder):
         try:
             address, http = process.stdout.readline().strip(), httpx.Client(trust_env=False)
             client = openai.OpenAI(base_url=address, api_key="secret", http_client=http)
-            account = client.chat.completions.create(model="m", messages=HI).logitsieve
-            assert (account["chain"][:7], account["seed"]) == ("TopK(3)", 5)
+            metadata = client.chat.completions.create(model="m", messages=HI).logitsieve
+            assert (metadata["chain"][:7], metadata["seed"]) == ("TopK(3)", 5)
             assert http.get(f"{address}/models").status_code == 401
         finally:
             process.send_signal(signal.SIGINT)

@@ -10,7 +10,7 @@ from served import CHAT, HI
 
 from logitsieve.playground.chains import PageChain
 from logitsieve.playground.messages import StageError
-from logitsieve.server import limits, worker
+from logitsieve.server import limits, scheduler
 from logitsieve.server.errors import ApiError
 from logitsieve.server.requests import ChatBody, CompletionBody
 
@@ -104,8 +104,8 @@ def test_the_playground_limits_breakers_too(tiny):
 
 
 def test_slow_steps_get_fewer_turns(monkeypatch):
-    costs, done, thread = [], threading.Event(), worker.Worker()
-    monkeypatch.setattr(worker, "time", types.SimpleNamespace(perf_counter=lambda: sum(costs)))
+    costs, done, thread = [], threading.Event(), scheduler.Scheduler()
+    monkeypatch.setattr(scheduler, "time", types.SimpleNamespace(perf_counter=lambda: sum(costs)))
 
     def steps(cost):
         for _ in range(20):
@@ -113,8 +113,8 @@ def test_slow_steps_get_fewer_turns(monkeypatch):
             yield
 
     for cost in (10, 1):
-        thread.admit(place := worker.Place(lambda _: done.set()))
-        thread.begin(place, steps(cost))
+        thread.admit(entry := scheduler.QueueEntry(lambda _: done.set()))
+        thread.begin(entry, steps(cost))
     thread.start()
     assert done.wait(30)
     thread.stop()

@@ -10,7 +10,7 @@ COMPILE_ONLY = r"""
 import re, sys, torch, triton
 import logitsieve as ls
 from benchmarks.without_gpu import FLAG, pretend, usage
-from logitsieve.backends.gpu.launcher import Launcher
+from logitsieve.backends.gpu.cached_launcher import Launcher
 
 capability, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
 launched, launch = [], Launcher.__call__
@@ -57,8 +57,8 @@ EVERY_FORM = bool(os.environ.get("LOGITSIEVE_EVERY_FORM"))
 def test_every_kernel_compiles_and_a_new_chain_compiles_nothing(capability, dtype):
     pytest.importorskip("triton")
     result = run_python(f"import sys; sys.argv[1:] = {capability}, {dtype!r}\n{COMPILE_ONLY}")
-    quick = "" if dtype == "float64" else "pick_quickly "
-    kernels = f"append_ids pack_mask {quick}record_tokens run_programs summarise"
+    fast_path = "" if dtype == "float64" else "run_fast_path "
+    kernels = f"append_ids pack_mask {fast_path}record_tokens run_programs summarise"
     assert result.stdout.splitlines() == [kernels, "0", "stack: run_programs"], result.stderr[
         -3000:
     ]

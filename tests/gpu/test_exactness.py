@@ -44,7 +44,7 @@ def test_draws_on_real_rows(real, gpu, full_size):
         for index, row in enumerate(real):
             logits = torch.tensor(row).to(DTYPES[(place + index) % 3])
             probs = ls.probs(logits.double(), chain, backend="reference", **HISTORY).numpy()
-            expected = [stream.race(probs, index, step, 0) for step in range(steps)]
+            expected = [stream.gumbel_max(probs, index, step, 0) for step in range(steps)]
             given = {"seed": index, "step": np.arange(steps), "lane": 0, "backend": "gpu"}
             found = ls.sample(logits.to(gpu).expand(steps, -1), chain, **given, **HISTORY)
             draws, differing = draws + steps, differing + np.sum(found.cpu().numpy() != expected)

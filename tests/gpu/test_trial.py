@@ -17,12 +17,12 @@ class OnCard(torch.Tensor):
 
 
 @pytest.fixture
-def trial(gpu, monkeypatch):
+def self_test(gpu, monkeypatch):
     """As in a new process."""
-    from logitsieve.backends.gpu import trial
+    from logitsieve.backends.gpu import self_test
 
-    monkeypatch.setattr(trial, "_OUTCOMES", {})
-    return trial
+    monkeypatch.setattr(self_test, "_OUTCOMES", {})
+    return self_test
 
 
 def on_card(device, dtype):
@@ -39,15 +39,15 @@ def assert_refused(logits, words):
         ls.PreparedBatch(1, 4).sample(logits)
 
 
-def test_sound_kernels_are_tried_once(trial, gpu, monkeypatch):
+def test_sound_kernels_are_tried_once(self_test, gpu, monkeypatch):
     logits = on_card(gpu, torch.bfloat16)
     assert ls.sample(logits, "Greedy()").tolist() == [2]
-    assert list(trial._OUTCOMES.values()) == [None]
-    monkeypatch.setattr(trial, "_try", lambda *_: pytest.fail("a second trial"))
+    assert list(self_test._OUTCOMES.values()) == [None]
+    monkeypatch.setattr(self_test, "_try", lambda *_: pytest.fail("a second trial"))
     assert ls.sample(logits, "TopK(1)").tolist() == [2]
 
 
-def test_misread_bfloat16_is_caught(trial, gpu, monkeypatch):
+def test_misread_bfloat16_is_caught(self_test, gpu, monkeypatch):
     from logitsieve.backends.gpu import launch
 
     def misread(logits):
@@ -57,7 +57,7 @@ def test_misread_bfloat16_is_caught(trial, gpu, monkeypatch):
     assert_refused(on_card(gpu, torch.bfloat16), "bfloat16 logits .* than the reference")
 
 
-def test_kernels_that_cannot_be_built_are_named(trial, gpu, monkeypatch):
+def test_kernels_that_cannot_be_built_are_named(self_test, gpu, monkeypatch):
     from logitsieve.backends.gpu import launch
 
     def build(*_):
@@ -75,7 +75,7 @@ def test_kernels_that_cannot_be_built_are_named(trial, gpu, monkeypatch):
         torch.OutOfMemoryError("CUDA out of memory"),
     ],
 )
-def test_running_out_of_memory_is_no_verdict(trial, gpu, monkeypatch, error):
+def test_running_out_of_memory_is_no_verdict(self_test, gpu, monkeypatch, error):
     from logitsieve.backends.gpu import launch
 
     logits = on_card(gpu, torch.float32)
@@ -84,10 +84,10 @@ def test_running_out_of_memory_is_no_verdict(trial, gpu, monkeypatch, error):
         for backend in ("auto", "gpu"):
             with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
                 ls.sample(logits, "Greedy()", backend=backend)
-    assert not trial._OUTCOMES
+    assert not self_test._OUTCOMES
 
 
-def test_another_failure_is_not_blamed_on_the_compiler(trial, gpu, monkeypatch):
+def test_another_failure_is_not_blamed_on_the_compiler(self_test, gpu, monkeypatch):
     from logitsieve.backends.gpu import launch
 
     monkeypatch.setattr(launch, "_summarise", Mock(side_effect=RuntimeError("PTXAS error")))

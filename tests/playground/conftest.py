@@ -11,9 +11,9 @@ import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
 from logitsieve.playground.app import make_app
-from logitsieve.playground.launch import Launch
-from logitsieve.playground.loading import Loader
-from logitsieve.playground.writer import Writer
+from logitsieve.playground.config import PlaygroundConfig
+from logitsieve.playground.loading import ModelLoader
+from logitsieve.playground.stepper import TextStepper
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -22,12 +22,17 @@ class Server:
     """Its model is not loaded until `loader.run()`."""
 
     def __init__(self, model, port=0, **options):
-        launch = Launch(model, "cpu", chain="Ban([0]) | TopK(5) | Temperature(0.8)", **options)
-        self.loader, listener = Loader(launch, print), socket.create_server(("127.0.0.1", port))
+        config = PlaygroundConfig(
+            model, "cpu", chain="Ban([0]) | TopK(5) | Temperature(0.8)", **options
+        )
+        self.loader, listener = (
+            ModelLoader(config, print),
+            socket.create_server(("127.0.0.1", port)),
+        )
         self.port = listener.getsockname()[1]
         self.address = f"http://127.0.0.1:{self.port}"
-        config = uvicorn.Config(make_app(launch, self.loader), log_level="error")
-        self._server = uvicorn.Server(config)
+        app = make_app(config, self.loader)
+        self._server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
         self._thread.start()
 
@@ -90,7 +95,7 @@ def visit(browser, address):
 @pytest.fixture
 def slow_down(monkeypatch):
     """Makes each step take some seconds."""
-    step = Writer.step
+    step = TextStepper.step
     return lambda seconds: monkeypatch.setattr(
-        Writer, "step", lambda *given: time.sleep(seconds) or step(*given)
+        TextStepper, "step", lambda *given: time.sleep(seconds) or step(*given)
     )

@@ -162,7 +162,7 @@ def test_two_chains_mark_their_first_difference(visit):
     expect(page.locator(".title")).to_have_count(3)
     step(page, 4)
     expect(page.locator("#difference")).to_have_text("The texts first differ at token 3")
-    expect(page.locator(".differs[data-place='2']")).to_have_count(2)
+    expect(page.locator(".differs[data-position='2']")).to_have_count(2)
 
 
 @pytest.mark.parametrize("width", [760, 1000, 1280])

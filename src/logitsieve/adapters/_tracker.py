@@ -8,7 +8,7 @@ from logitsieve.core.arrays import Array, to_numpy
 from logitsieve.sampler import Sampler
 
 
-class Tracker:
+class TokenTracker:
     """A sampler, and the engine's tokens that its steps stand for.
 
     An engine can write another token than the one drawn, such as padding or a draft, and can go

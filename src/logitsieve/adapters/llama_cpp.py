@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters._tracker import TokenTracker
 from logitsieve.chain import Chain
 from logitsieve.core.arrays import Array
-from logitsieve.core.plan import ChainLike, plan_for
 from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.plan import ChainLike, plan_for
 from logitsieve.sampler import Sampler
 from logitsieve.settings.loading import parse_settings
 from logitsieve.support.extras import require
@@ -103,7 +103,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[name-defined,misc]
         self._own_seed = kwargs.get("seed")
         self._texts = TokenTexts(Tokenizer(weakref.proxy(self)))
         self._is_token = np.zeros(len(self.input_ids), bool)
-        """An image takes up places in `input_ids`, but nothing is written to them."""
+        """An image takes up positions in `input_ids`, but nothing is written to them."""
         self.chain = chain
 
     @property
@@ -237,9 +237,9 @@ def _sampler_for(request: _Request, prompt: Array) -> Sampler:
     )
 
 
-def last_logits(llama: Any, place: int = -1) -> Array:
-    """A view of the logits at a place in the last batch, good until the next one."""
-    pointer = llama_cpp.llama_get_logits_ith(llama.ctx, place) if llama.n_tokens else None
+def last_logits(llama: Any, index: int = -1) -> Array:
+    """A view of the logits at a position in the last batch, good until the next one."""
+    pointer = llama_cpp.llama_get_logits_ith(llama.ctx, index) if llama.n_tokens else None
     if not pointer:
         raise ValueError("the model has no logits there: call eval first")
     address = ctypes.addressof(pointer.contents)
@@ -247,13 +247,13 @@ def last_logits(llama: Any, place: int = -1) -> Array:
 
 
 class _Completion:
-    """One text being written, and its place in a grammar if it has one."""
+    """One text being written, and its position in a grammar if it has one."""
 
     def __init__(
         self, llama: Any, request: _Request, context: Array, is_token: Array, grammar: Any
     ) -> None:
         self._request, self._prompt = request, context[is_token]
-        self._tracker = Tracker(_sampler_for(request, self._prompt), context)
+        self._tracker = TokenTracker(_sampler_for(request, self._prompt), context)
         self._grammar, self._parser = grammar, None
         if grammar is not None:
             vocabulary = llama_cpp.llama_model_get_vocab(llama.model)

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters._tracker import TokenTracker
 from logitsieve.chain import Chain
-from logitsieve.core.faults import RowError
-from logitsieve.core.plan import ChainLike, plan_for
+from logitsieve.core.errors import RowError
 from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.plan import ChainLike, plan_for
 from logitsieve.sampler import Sampler
 from logitsieve.support.extras import require
 from logitsieve.support.terminal import inert
@@ -106,7 +106,7 @@ def _check(chain: Chain, ids: list[int], history: Any, kwargs: dict[str, Any]) -
     is_cached = not all(layer.empty() for layer in kwargs.get("prompt_cache") or ())
     if is_cached and plan.reads_history and history is None:
         raise ValueError("the chain reads the history, so give the prompt_cache's ids as history=")
-    for name in ("num_draft_tokens", "max_tokens"):  # mlx-lm would lose its place in the text.
+    for name in ("num_draft_tokens", "max_tokens"):  # mlx-lm would lose its position in the text.
         if kwargs.get("draft_model") is not None and kwargs.get(name, 1) < 1:
             raise ValueError(f"with a draft_model, {name} must be at least 1")
 
@@ -116,12 +116,14 @@ class _Step:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self.token = sampler, 0
-        self._tracker: Tracker | None = None
+        self._tracker: TokenTracker | None = None
         self._errors: dict[int, RowError] = {}
         """By step. mlx-lm runs ahead of the text, so a step that fails may never be reached."""
 
     def __call__(self, tokens: Any, logits: Any) -> Any:
-        tracker = self._tracker = self._tracker or Tracker(self._sampler, np.array(tokens)[None])
+        tracker = self._tracker = self._tracker or TokenTracker(
+            self._sampler, np.array(tokens)[None]
+        )
         # The model draws again for every step that a draft has, so a length says all that we need.
         tracker.rewind_to(tokens.size)
         step = tracker.sampler.step

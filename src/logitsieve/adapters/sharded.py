@@ -15,13 +15,12 @@ from logitsieve.backends.dispatch import backend_for, check_name
 from logitsieve.core.arguments import as_rows, fresh_seed, of_row
 from logitsieve.core.arrays import BFLOAT16, Array, check_tensor, is_tensor, read_logits
 from logitsieve.core.batch import Batch
-from logitsieve.core.plan import Plan
 from logitsieve.core.request import NOTHING, Request
 from logitsieve.core.results import wants_flags
+from logitsieve.plan import Plan
 from logitsieve.sampling import BackendName, Chains, OnInvalid
-from logitsieve.stages.base import is_builtin
-from logitsieve.support.eager import eager
 from logitsieve.support.extras import require
+from logitsieve.support.torch_tracing import eager
 
 torch, distributed = require("torch", "hf"), require("torch.distributed", "hf")
 
@@ -81,7 +80,7 @@ def sample(
         logits=ranks.gathered(request.logits, widths),
         negative=None if negative is None else ranks.gathered(request.negative, widths),
     )
-    if all(is_builtin(plan.chain[place]) for plan in plans for place in plan.unlowered):
+    if not any(plan.has_custom_stage for plan in plans):
         tokens = backend_for(request).sample(request)
     else:
         tokens = _tokens_of_rank_0(request, ranks)
@@ -213,8 +212,8 @@ def _filled(seed: Any, shared: int) -> Any:
     if not isinstance(seed, list | tuple):
         return shared if seed is None else seed
     seeds = np.array(seed, object)
-    missing = [place for place, one in enumerate(seeds.flat) if one is None]
-    seeds.flat[missing] = [shared + place for place in missing]
+    missing = [index for index, one in enumerate(seeds.flat) if one is None]
+    seeds.flat[missing] = [shared + index for index in missing]
     return seeds.tolist()
 
 
@@ -243,9 +242,9 @@ def _fingerprint(batch: Batch, request: Request) -> int:
         batch.lane,
         batch.state,
         batch.mask,
-        batch.spoiled,
+        batch.invalid_rows,
         request.flag,
-        [place for place, one in enumerate(np.array(given, object).flat) if one is None],
+        [index for index, one in enumerate(np.array(given, object).flat) if one is None],
     )
     for row in range(batch.size):
         prompt, generated = of_row(batch.prompt, row), of_row(batch.generated, row)
@@ -258,7 +257,7 @@ def _fingerprint(batch: Batch, request: Request) -> int:
 def _chain_digest(plan: Plan) -> int:
     if (digest := plan.encoded.get("sharded")) is None:
         # The text of a user's stage can hold an address, which is another in each process.
-        texts = [str(stage) if is_builtin(stage) else type(stage).__name__ for stage in plan.chain]
+        texts = [one.name if one.is_custom else str(one.stage) for one in plan.all_stages]
         digest = plan.encoded["sharded"] = _digest(texts)
     return int(digest)
 

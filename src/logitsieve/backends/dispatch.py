@@ -7,8 +7,8 @@ from logitsieve.backends import host
 from logitsieve.backends.gpu import availability
 from logitsieve.backends.protocol import Backend
 from logitsieve.core.arrays import to_numpy
-from logitsieve.core.plan import plan_for
 from logitsieve.core.request import Request
+from logitsieve.plan import plan_for
 from logitsieve.support.background import import_whole
 from logitsieve.support.warning import warn_caller
 
@@ -41,7 +41,7 @@ def backend_for(request: Request) -> Backend:
     for one in request.chain if isinstance(request.chain, list | tuple) else [request.chain]:
         if not plan_for(one).runs_on(gpu.RULES, name):
             return host
-    if name == "auto" and (reason := gpu.distrust(request)):
+    if name == "auto" and (reason := gpu.self_test_failure(request)):
         return _host_because(reason)
     return gpu  # type: ignore[no-any-return]
 
@@ -66,7 +66,7 @@ def _host_because(reason: str) -> Backend:
 def _load_gpu() -> Any:
     """The backend, which imports torch and Triton and defines the kernels, or why it cannot."""
     try:
-        return import_whole("logitsieve.backends.gpu.calls")
+        return import_whole("logitsieve.backends.gpu.backend")
     except MemoryError:
         raise
     except Exception as error:

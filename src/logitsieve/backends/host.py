@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends import cpu, mixture, reference
-from logitsieve.backends.protocol import TOSS, HostKernel
+from logitsieve.backends import cpu, random_gates, reference
+from logitsieve.backends.protocol import RANDOM_GATES, HostKernel
 from logitsieve.chain import Ids
 from logitsieve.core.arguments import State
 from logitsieve.core.arrays import Array, like_input, narrow, widen
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw, Scores, checked, make_draw, next_states, shaped
+from logitsieve.core.results import Draw, RowResults, checked, make_draw, next_states, shaped
 from logitsieve.support.warning import warn_caller
 
 SHORT_LIST = 1024
@@ -38,9 +38,9 @@ def draw(request: Request, top: int, kept: bool = False) -> Draw:
     kernel = kernel_for(request, batch)
     top = min(top, batch.vocabulary)
     if kept:  # The sets are one outcome's, so the log-probabilities that go with them must be too.
-        scores = kernel.score(batch, top, None, TOSS, raw=True)
+        scores = kernel.score(batch, top, None, RANDOM_GATES, raw=True)
     else:
-        scores = mixture.draw(kernel, batch, top)
+        scores = random_gates.draw(kernel, batch, top)
     tokens = checked(batch, scores.token, request.flag)
     states = next_states(batch, tokens, scores)
     sets = [_survivors(kernel, batch.row(i), t) for i, t in enumerate(tokens)] if kept else None
@@ -50,10 +50,10 @@ def draw(request: Request, top: int, kept: bool = False) -> Draw:
 
 
 def _survivors(kernel: HostKernel, row: Batch, token: int) -> Any:
-    """On the side that the coins took. None if they are all the tokens that the logits had."""
+    """On the outcome of the gates. None if they are all the tokens that the logits had."""
     ids = np.empty(0, np.int32)
     if token >= 0:
-        ids = np.flatnonzero(kernel.logprobs(row, TOSS)[0] > -np.inf).astype(np.int32)
+        ids = np.flatnonzero(kernel.logprobs(row, RANDOM_GATES)[0] > -np.inf).astype(np.int32)
         # A row's first few logits nearly always show that some token was removed.
         for logits in (row.logits[:, : len(ids) + 1], row.logits):
             if np.count_nonzero(widen(logits) > -np.inf) > len(ids):
@@ -76,8 +76,8 @@ def advance(request: Request, given: Ids | None) -> tuple[Any, Any]:
 
 def logprobs_of(request: Request, tokens: Ids) -> Array:
     batch = Batch(request)
-    found, faults = mixture.logprobs_of(kernel_for(request, batch), batch, tokens)
-    checked(batch, faults, flag=False)
+    found, error_codes = random_gates.logprobs_of(kernel_for(request, batch), batch, tokens)
+    checked(batch, error_codes, flag=False)
     return found
 
 
@@ -85,11 +85,11 @@ def logprobs(request: Request, exponentiate: bool) -> Any:
     batch = Batch(request)
     kernel = kernel_for(request, batch)
     if exponentiate and kernel is cpu and not any(plan.is_mixture for plan in batch.plans):
-        rows, faults = cpu.probs(batch)
-        checked(batch, faults, flag=False)
+        rows, error_codes = cpu.probs(batch)
+        checked(batch, error_codes, flag=False)
         return shaped(batch, rows.astype(batch.result_type, copy=False))
-    rows, faults = mixture.logprobs(kernel, batch)
-    checked(batch, faults, flag=False)
+    rows, error_codes = random_gates.logprobs(kernel, batch)
+    checked(batch, error_codes, flag=False)
     if not exponentiate:
         return shaped(batch, narrow(rows, batch.result_type))
     with np.errstate(under="ignore"):
@@ -109,7 +109,7 @@ def _advance(
     kernel: HostKernel, batch: Batch, tokens: Ids | None, flag: bool
 ) -> tuple[Ids, list[State]]:
     """These tokens, or drawn ones if None, and the feedback states after them."""
-    scores = kernel.score(batch, 0, tokens, TOSS)
+    scores = kernel.score(batch, 0, tokens, RANDOM_GATES)
     tokens = checked(batch, scores.token, flag)
     return tokens, next_states(batch, tokens, scores)
 
@@ -150,16 +150,16 @@ class _RowByRow:
         return np.concatenate([kernel.pick(row) for _, row, kernel in self._rows(batch)])
 
     def score(
-        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
-    ) -> Scores:
-        scores = Scores.blank(batch, top)
-        for place, row, kernel in self._rows(batch):
-            one = kernel.score(row, top, None if tokens is None else tokens[place], coins, raw)
+        self, batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False
+    ) -> RowResults:
+        scores = RowResults.blank(batch, top)
+        for span, row, kernel in self._rows(batch):
+            one = kernel.score(row, top, None if tokens is None else tokens[span], gates, raw)
             for whole, part in zip(scores, one, strict=True):
-                whole[place][..., : part.shape[-1]] = part
+                whole[span][..., : part.shape[-1]] = part
         return scores
 
-    def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
-        parts = [kernel.logprobs(row, coins) for _, row, kernel in self._rows(batch)]
-        rows, faults = zip(*parts, strict=True)
-        return np.concatenate(rows), np.concatenate(faults)
+    def logprobs(self, batch: Batch, gates: int) -> tuple[Array, Ids]:
+        parts = [kernel.logprobs(row, gates) for _, row, kernel in self._rows(batch)]
+        rows, error_codes = zip(*parts, strict=True)
+        return np.concatenate(rows), np.concatenate(error_codes)

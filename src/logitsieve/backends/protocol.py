@@ -6,10 +6,10 @@ from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw, Scores
+from logitsieve.core.results import Draw, RowResults
 
-TOSS = -1
-"""As `coins`: toss each XTC's coin. Any other value is a bit set of the coins that fire."""
+RANDOM_GATES = -1
+"""As `gates`: draw each XTC's gate. Any other value is a bit set of the gates that are open."""
 
 
 class Backend(Protocol):
@@ -47,20 +47,20 @@ class Backend(Protocol):
 class HostKernel(Protocol):
     """The arithmetic under `host.py`: the reference, or the Numba kernel.
 
-    Some stages, such as XTC, act only with some probability. `coins` says which of them act, and
-    the kernel computes that one case. `mixture.py` weighs the cases together.
+    Some stages, such as XTC, act only with some probability. `gates` says which of them act, and
+    the kernel computes that one case. `random_gates.py` weighs the cases together.
     """
 
     def pick(self, batch: Batch) -> Ids:
         """Draw a token for each row."""
 
     def score(
-        self, batch: Batch, top: int, tokens: Ids | None, coins: int, raw: bool = False
-    ) -> Scores:
+        self, batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False
+    ) -> RowResults:
         """Describe `tokens`, or the ones drawn if it is None, and list the `top` likeliest.
 
         `raw_logprob` is defined only if `raw` asks for it, since it takes a pass of its own.
         """
 
-    def logprobs(self, batch: Batch, coins: int) -> tuple[Array, Ids]:
-        """Whole rows of log-probabilities, and for each row 0 or its fault."""
+    def logprobs(self, batch: Batch, gates: int) -> tuple[Array, Ids]:
+        """Whole rows of log-probabilities, and for each row 0 or its error code."""

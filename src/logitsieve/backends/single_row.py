@@ -22,8 +22,8 @@ from logitsieve.core.arrays import (
     like_input,
     read_logits,
 )
-from logitsieve.core.plan import Plan, plan_for
 from logitsieve.core.results import Draw
+from logitsieve.plan import Plan, plan_for
 from logitsieve.support.limits import MAX_VOCABULARY
 
 FAST = ("auto", "cpu")
@@ -39,7 +39,7 @@ def try_pick(
     logits: Any, chain: Any, seed: Any, step: Any, largest_id: int = -1, mask: Any = None
 ) -> tuple[int, Any, Shape] | None:
     """The token, the same as the caller's kind, and the logits' shape; or None."""
-    if not (done := _run(logits, chain, seed, step, largest_id, mask, layout.PICK, 0)):
+    if not (done := _run(logits, chain, seed, step, largest_id, mask, layout.SAMPLE, 0)):
         return None
     token, _, shape, _, device = done
     if len(shape) == 2:
@@ -72,18 +72,12 @@ def try_draw(
     return token, Draw(ids, logprobs, raws, () if is_flat else [()], *best), shape
 
 
-def try_whole_row(logits: Any, chain: Any, mask: Any, exponentiate: bool) -> Any:
-    """The result of `probs` or `logprobs`, or None."""
-    done = _run(logits, chain, 0, 0, -1, mask, layout.PROBS if exponentiate else layout.LOGPROBS, 0)
-    return done and _given(done[1], done[4])
-
-
 def _run(
-    logits: Any, chain: Any, seed: Any, step: Any, largest_id: int, mask: Any, wanted: int, top: int
+    logits: Any, chain: Any, seed: Any, step: Any, largest_id: int, mask: Any, mode: int, top: int
 ) -> _Outcome | None:
     """The token, the kernel's other output, the logits' shape, and the results' type and device."""
     plan = plan_for(chain) if type(chain) is str else getattr(chain, "_plan", None)
-    if type(plan) is not Plan or not plan.is_plain or (plan.is_mixture and wanted != layout.PICK):
+    if type(plan) is not Plan or not plan.is_plain or (plan.is_mixture and mode != layout.SAMPLE):
         return None
     seed = fresh_seed() if seed is None else seed
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**32):
@@ -109,16 +103,11 @@ def _run(
 
     result_type = FLOAT64 if dtype.itemsize == 8 else FLOAT32
     out, address = None, 0
-    if wanted != layout.PICK:
-        if wanted == layout.SCORE_AND_RAW:
-            out = np.empty(layout.LEARNED + 2 * (top := min(top, size)))
-        elif wanted == layout.PROBS:
-            out = np.zeros(shape, result_type)
-        else:
-            out = np.full(shape, -np.inf, result_type)
+    if mode != layout.SAMPLE:
+        out = np.empty(layout.LEARNED + 2 * (top := min(top, size)))
         address = address_of(out)
     try:
-        token = run_one(row, size, dtype, plan, seed, step, words, wanted, address, top)
+        token = run_one(row, size, dtype, plan, seed, step, words, mode, address, top)
     except KernelError:
         return None
     return (token, out, shape, result_type, device) if token >= 0 else None

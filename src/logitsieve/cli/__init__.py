@@ -12,10 +12,10 @@ from logitsieve.cli.compile import compile_kernels
 from logitsieve.cli.convert import convert
 from logitsieve.cli.explain import explain
 from logitsieve.cli.generate import generate
-from logitsieve.cli.listing import stages
 from logitsieve.cli.output import ending_cleanly
 from logitsieve.cli.play import play
 from logitsieve.cli.serve import serve
+from logitsieve.cli.stages import stages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, chat, serve, explain, audit, convert, play, compare, stages):

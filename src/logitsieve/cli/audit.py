@@ -8,11 +8,11 @@ import typer
 
 from logitsieve.cli import options
 from logitsieve.cli.output import DIFFERS, say
-from logitsieve.cli.sources import read_settings_or_chain
+from logitsieve.cli.settings_source import read_settings_or_chain
 from logitsieve.settings import auditing
 
 
-class Expected(StrEnum):
+class ExpectedVerdict(StrEnum):
     ARGMAX = "argmax"
     DETERMINISTIC = "deterministic"
     RANDOM = "random"
@@ -24,7 +24,8 @@ def audit(
     model: options.BaseModel = None,
     pick: options.Pick = None,
     expect: Annotated[
-        Expected | None, typer.Option(help=f"Exit with status {DIFFERS} on any other verdict.")
+        ExpectedVerdict | None,
+        typer.Option(help=f"Exit with status {DIFFERS} on any other verdict."),
     ] = None,
     as_json: options.AsJson = False,
     plugins: options.Plugins = None,

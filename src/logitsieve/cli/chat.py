@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from logitsieve.cli import constraints, options
-from logitsieve.cli.chain_source import ChosenChain
+from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.conversation import COMMANDS, Conversation
+from logitsieve.cli.options import decoded
 from logitsieve.cli.output import say
-from logitsieve.cli.text_input import decoded
 from logitsieve.generation.grammar import Grammar
-from logitsieve.generation.loading import load_runner
+from logitsieve.generation.loading import open_model
 from logitsieve.generation.phrases import avoided_phrases, stop_strings
-from logitsieve.generation.task import Task, checked_chain, load_kernels
+from logitsieve.generation.request import GenerationRequest, checked_chain, load_kernels
 from logitsieve.support.extras import require
 
 
@@ -48,11 +48,11 @@ def chat(
     chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
     phrases, shape = constraints.read_phrases(avoid, avoid_files), constraints.read_schema(schema)
-    loaded = load_runner(model, device)
+    loaded = open_model(model, device)
     if not loaded.has_chat_template:
         raise ValueError(f"{model} has no chat template, so it cannot chat: use generate")
     with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
-    task = Task(
+    request = GenerationRequest(
         loaded,
         [loaded.encode(loaded.as_prompt("", True, system), "system prompt")],
         checked_chain(loaded, with_ids, negative_prompt is not None),
@@ -64,7 +64,7 @@ def chat(
         draft=constraints.load_draft(draft, loaded, device),
         is_chat=True,
     )
-    conversation = Conversation(task, chosen, system, negative_prompt, explain)
+    conversation = Conversation(request, chosen, system, negative_prompt, explain)
     load_kernels(loaded)
     say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
     if is_typed:

@@ -12,11 +12,11 @@ import typer
 from logitsieve.cli import options
 from logitsieve.cli.output import say
 from logitsieve.comparing import corpus, tables
-from logitsieve.comparing.study import Author, Study
+from logitsieve.comparing.study import Study, TextSource
 from logitsieve.core.tokenizer import resolve_text
-from logitsieve.generation.loading import load_runner
+from logitsieve.generation.loading import open_model
+from logitsieve.plan.queries import needs_negative
 from logitsieve.sampling import sample
-from logitsieve.stages.edit import Guidance
 from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
 
@@ -44,7 +44,7 @@ def compare(
     """Continue the same prompts with each chain, and measure the texts beside people's."""
     stages, seed = options.load_plugins(plugins), options.chosen_seed(seed)
     parsed = [parse(chain, stages) for chain in chains]
-    if any(isinstance(stage, Guidance) for chain in parsed for stage in chain):
+    if any(map(needs_negative, parsed)):
         raise ValueError("compare has no negative prompts, so it cannot run Guidance")
     if report is not None:
         from logitsieve.comparing.report import as_html  # A missing extra is best told now.
@@ -52,22 +52,24 @@ def compare(
         _check_writable(report, text)
     documents = corpus.addresses() if text is None else [corpus.read_text(text)]
 
-    loaded = load_runner(model, device)
+    loaded = open_model(model, device)
     if corpus.PROMPT_TOKENS + max_tokens > loaded.context_size:
         raise ValueError(
             f"this model's context holds {loaded.context_size:,} tokens, "
             f"so --max-tokens can be at most {loaded.context_size - corpus.PROMPT_TOKENS:,}"
         )
-    authors = [Author(tables.HUMAN, None)]
-    authors += [Author(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed]
+    text_sources = [TextSource(tables.HUMAN, None)]
+    text_sources += [
+        TextSource(str(chain), resolve_text(chain, loaded.tokenizer)) for chain in parsed
+    ]
     passages = corpus.choose_passages(documents, loaded.tokenizer, prompts, max_tokens, seed)
     prompt = passages[0].prompt
     first_logits = loaded.new_cache().logits(prompt)[0]
     # Each chain makes its first draw now, so that a bad id is not found after the others have run.
-    for author in authors[1:]:
-        sample(first_logits, author.chain or "", seed=seed, prompt=prompt, backend="reference")
+    for text_source in text_sources[1:]:
+        sample(first_logits, text_source.chain or "", seed=seed, prompt=prompt, backend="reference")
 
-    study = Study(loaded, passages, authors, seed)
+    study = Study(loaded, passages, text_sources, seed)
     source = corpus.ADDRESSES if text is None else text.name
     say(f"seed: {seed}\ntext: {source}")
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # As Ctrl-C does.
@@ -75,7 +77,7 @@ def compare(
         _run_with_progress(study, batch, prompts * max_tokens)
     finally:  # Whatever stopped it, the finished texts are reported.
         signal.signal(signal.SIGTERM, earlier)
-        if authors[0].texts:
+        if text_sources[0].texts:
             results = study.results(model=model, corpus=source)
             if report is not None:
                 report.write_text(as_html(study, results), encoding="utf-8")
@@ -103,10 +105,10 @@ def _run_with_progress(study: Study, batch: int, tokens_each: int) -> None:
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
-        task = bar.add_task("", total=tokens_each * len(study.authors))
+        request = bar.add_task("", total=tokens_each * len(study.text_sources))
         study.run(
             batch,
-            lambda author, done: bar.update(
-                task, advance=done, description=visible(author.name)[:40]
+            lambda text_source, done: bar.update(
+                request, advance=done, description=visible(text_source.name)[:40]
             ),
         )

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from logitsieve.cli.options import decoded
 from logitsieve.cli.output import say
-from logitsieve.cli.text_input import decoded
-from logitsieve.generation.loading import load_runner
-from logitsieve.generation.model import Runner
+from logitsieve.generation.loading import open_model
+from logitsieve.generation.model import LoadedModel
 from logitsieve.generation.phrase_lists import read_phrase_list
 from logitsieve.generation.phrases import avoided_phrases
-from logitsieve.generation.task import Draft, checked_draft
+from logitsieve.generation.request import Draft, checked_draft
 
 MAX_FILE_BYTES = 2**23
 
@@ -51,5 +51,5 @@ def read_schema(given: str | None) -> dict[str, Any] | None:
     return schema
 
 
-def load_draft(name: str | None, model: Runner, device: str | None) -> Draft:
-    return checked_draft(model, name if name in (None, "lookup") else load_runner(name, device))
+def load_draft(name: str | None, model: LoadedModel, device: str | None) -> Draft:
+    return checked_draft(model, name if name in (None, "lookup") else open_model(name, device))

@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from logitsieve.cli import options
-from logitsieve.cli.chain_source import ChosenChain
+from logitsieve.cli.chosen_chain import ChosenChain
+from logitsieve.cli.generate import print_reply
 from logitsieve.cli.output import say
-from logitsieve.cli.writing import write
-from logitsieve.core.plan import plan_for
 from logitsieve.explaining import tables
-from logitsieve.generation.loop import Loop
+from logitsieve.generation.loop import GenerationLoop
 from logitsieve.generation.model import TooLongError
-from logitsieve.generation.reading import Caches
-from logitsieve.generation.task import Task, checked_chain
-from logitsieve.stages.edit import Guidance
+from logitsieve.generation.request import GenerationRequest, checked_chain
+from logitsieve.generation.runner import KVCaches
+from logitsieve.plan import plan_for
+from logitsieve.plan.queries import needs_negative
 from logitsieve.syntax import closest, parse
 
 COMMANDS = {
@@ -35,23 +35,23 @@ COMMANDS = {
 
 class _Turn(NamedTuple):
     message: str
-    reply: Loop
+    reply: GenerationLoop
 
 
 class Conversation:
     def __init__(
         self,
-        task: Task,
+        request: GenerationRequest,
         chosen: ChosenChain,
         system: str | None,
         negative_prompt: str | None,
         explain: bool,
     ) -> None:
-        """`task` has all that the next reply needs but its prompts."""
-        self._task, self._shown, self._stages = task, chosen.shown, chosen.stages
+        """`request` has all that the next reply needs but its prompts."""
+        self._request, self._shown, self._stages = request, chosen.shown, chosen.stages
         self._system, self._negative_prompt, self._explain = system, negative_prompt, explain
         self._turns: list[_Turn] = []
-        self._caches: Caches = {}
+        self._caches: KVCaches = {}
 
     def take(self, line: str) -> None:
         """Answer a message or run a command. /quit raises `EOFError`."""
@@ -72,7 +72,7 @@ class Conversation:
     def _answer(self, earlier: list[_Turn], message: str, lane: int) -> None:
         """The conversation changes only if some of a reply is written."""
         texts = {"conversation": message}
-        if self._negative_prompt is not None and plan_for(self._task.chain).needs_negative:
+        if self._negative_prompt is not None and plan_for(self._request.chain).needs_negative:
             texts["negative prompt"] = self._negative_prompt
         before = [] if self._system is None else [{"role": "system", "content": self._system}]
         for turn in earlier:
@@ -80,17 +80,17 @@ class Conversation:
             before.append({"role": "assistant", "content": turn.reply.text})
         try:
             prompts = [
-                self._task.model.encode([*before, {"role": "user", "content": text}], name)
+                self._request.model.encode([*before, {"role": "user", "content": text}], name)
                 for name, text in texts.items()
             ]
         except TooLongError as error:
             raise ValueError(f"{error}. /undo and /clear make room") from None
-        loop = Loop(replace(self._task, prompts=prompts, lane=lane), self._caches)
+        loop = GenerationLoop(replace(self._request, prompts=prompts, lane=lane), self._caches)
         try:
             with _catching_ctrl_c() as stop:
-                while not stop.is_set() and loop.reader.prefill_chunk():
+                while not stop.is_set() and loop.runner.prefill_chunk():
                     pass
-                write(loop, self._explain, stop)
+                print_reply(loop, self._explain, stop)
         finally:
             if loop.finish_reason or loop.text:
                 self._turns = [*earlier, _Turn(message, loop)]
@@ -98,7 +98,7 @@ class Conversation:
             say(
                 "stopped" if loop.text else "stopped before the reply began, so nothing has changed"
             )
-        elif loop.finish_reason == "length" and loop.count == loop.task.max_tokens:
+        elif loop.finish_reason == "length" and loop.count == loop.request.max_tokens:
             say(f"stopped at --max-tokens, {loop.count:,}")
 
     def _last(self) -> _Turn:
@@ -109,26 +109,29 @@ class Conversation:
     def _chain(self, text: str | None = None) -> None:
         if text is not None:
             shown = parse(text, self._stages)
-            is_guided = any(isinstance(stage, Guidance) for stage in shown)
+            is_guided = needs_negative(shown)
             if is_guided and self._negative_prompt is None:
                 raise ValueError("Guidance needs a chat that was started with --negative-prompt")
-            chain = checked_chain(self._task.model, shown, is_guided)
-            self._task, self._shown = replace(self._task, chain=chain), shown
+            chain = checked_chain(self._request.model, shown, is_guided)
+            self._request, self._shown = replace(self._request, chain=chain), shown
         say(f"chain: {self._shown or '(empty)'}")
 
     def _seed(self, text: str | None = None) -> None:
         if text is not None:
             if not re.fullmatch(r"-1|\d{1,20}", text) or int(text) >= 2**64:
                 raise ValueError("a seed must be an integer in [0, 2**64), or -1 for a fresh one")
-            self._task = replace(self._task, seed=options.chosen_seed(int(text)))
-        say(f"seed: {self._task.seed}")
+            self._request = replace(self._request, seed=options.chosen_seed(int(text)))
+        say(f"seed: {self._request.seed}")
 
     def _retry(self) -> None:
         message, reply = self._last()
         # With nothing changed, the same lane would give the same text.
-        is_same = (reply.task.chain, reply.task.seed) == (self._task.chain, self._task.seed)
-        if lane := reply.task.lane + 1 if is_same else 0:
-            say(f"seed: {self._task.seed}, lane {lane}")
+        is_same = (reply.request.chain, reply.request.seed) == (
+            self._request.chain,
+            self._request.seed,
+        )
+        if lane := reply.request.lane + 1 if is_same else 0:
+            say(f"seed: {self._request.seed}, lane {lane}")
         self._answer(self._turns[:-1], message, lane)
 
     def _undo(self) -> None:
@@ -151,11 +154,11 @@ class Conversation:
             count = {0: "no", 1: "only one"}.get(len(starts), f"only {len(starts)}")
             raise ValueError(f"the last reply has {count} {tables.quoted(word[:60])}")
         start = starts[nth - 1]
-        place = reply.transcript.pieces.token_at(start)
-        before = reply.text[: reply.transcript.pieces.lengths[place]]
+        position = reply.output.detokenizer.token_at(start)
+        before = reply.text[: reply.output.detokenizer.lengths[position]]
         where = f"after {tables.quoted(before[-40:])}" if before else "at the start"
-        print(f"Token {place + 1} of the reply, {where}:\n")
-        print(reply.decoder.explain(place, reply.task.model.tokenizer), flush=True)
+        print(f"Token {position + 1} of the reply, {where}:\n")
+        print(reply.sampler.explain(position, reply.request.model.tokenizer), flush=True)
 
     def _help(self) -> None:
         for name, (arguments, meaning) in COMMANDS.items():

@@ -6,9 +6,9 @@ import typer
 
 from logitsieve.cli import options
 from logitsieve.cli.output import DIFFERS, say, say_findings
-from logitsieve.cli.sources import read_settings_or_chain
+from logitsieve.cli.settings_source import read_settings_or_chain
 from logitsieve.settings import converting
-from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE
+from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE
 from logitsieve.settings.findings import unread_in
 from logitsieve.settings.settings import Settings
 from logitsieve.support.terminal import visible

@@ -9,11 +9,11 @@ import typer
 
 from logitsieve import explaining
 from logitsieve.cli import options
-from logitsieve.cli.chain_source import ChosenChain
+from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.logits_file import read_logits_file
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import tables
-from logitsieve.generation.loading import load_runner
+from logitsieve.generation.loading import open_model
 
 TokenIds = Annotated[
     str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")
@@ -61,7 +61,7 @@ def explain(
         row, tokenizer = read_logits_file(logits)
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
-        loaded = load_runner(model, device, with_kernel=False)
+        loaded = open_model(model, device, with_kernel=False)
         given["prompt"] = loaded.encode(loaded.as_prompt(prompt, chat_template))
         row, tokenizer = loaded.new_cache().logits(given["prompt"])[0], loaded.tokenizer
         if negative_prompt is not None:

@@ -1,17 +1,18 @@
-"""`logitsieve generate`."""
+"""`logitsieve generate`, and printing a reply, which `chat` does too."""
 
+import threading
 import time
 from typing import Annotated
 
 import typer
 
 from logitsieve.cli import constraints, options
-from logitsieve.cli.chain_source import ChosenChain
+from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.output import say
-from logitsieve.cli.writing import write
-from logitsieve.generation.loading import load_runner
-from logitsieve.generation.loop import Loop
-from logitsieve.generation.task import load_kernels, make_task
+from logitsieve.generation.loading import open_model
+from logitsieve.generation.loop import GenerationLoop
+from logitsieve.generation.request import load_kernels, make_request
+from logitsieve.support.terminal import inert
 
 DEFAULT_PROMPT = "Write a short paragraph about a lighthouse."
 
@@ -44,11 +45,11 @@ def generate(
     chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
     phrases, shape = constraints.read_phrases(avoid, avoid_files), constraints.read_schema(schema)
-    loaded = load_runner(model, device)
+    loaded = open_model(model, device)
     against = None
     if negative_prompt is not None:
         against = loaded.as_prompt(negative_prompt, chat_template, system)
-    task = make_task(
+    request = make_request(
         loaded,
         loaded.as_prompt(prompt, chat_template, system),
         chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(chat_template)),
@@ -63,11 +64,27 @@ def generate(
     say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
     if max_tokens:
         load_kernels(loaded)
-    loop, started = Loop(task), time.perf_counter()
-    write(loop, explain)
+    loop, started = GenerationLoop(request), time.perf_counter()
+    print_reply(loop, explain)
     elapsed = time.perf_counter() - started
-    if count := len(loop.decoder.tokens):
+    if count := len(loop.sampler.tokens):
         say(
             f"{count} tokens, {count / elapsed:.1f} tokens/s; "
-            f"sampling took {loop.decoder.sampling_seconds / elapsed:.2%} of the time"
+            f"sampling took {loop.sampler.sampling_seconds / elapsed:.2%} of the time"
         )
+
+
+def print_reply(loop: GenerationLoop, explain: bool, stop: threading.Event | None = None) -> None:
+    """Print the text as it comes, until it ends or `stop` is set."""
+    if explain:
+        loop.on_draw = lambda at: say(f"\n{loop.sampler.explain(at, loop.request.model.tokenizer)}")
+    while not (loop.finish_reason or (stop and stop.is_set())):
+        if piece := loop.step():
+            print(inert(piece), end="", flush=True)
+    print(flush=True)
+    request = loop.request
+    if loop.finish_reason == "length" and request.limit != request.max_tokens:
+        say(f"stopped at the end of the model's context, {request.model.context_size:,} tokens")
+    if loop.finish_reason and request.grammar and not loop.is_whole:
+        cause = "a stop string" if loop.finish_reason == "stop" else "the limit on tokens"
+        say(f"the JSON is unfinished, because of {cause}")

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options that several commands share, and reading the text that they name."""
 
 import importlib.util
 import inspect
@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from logitsieve.chain import Stage
-from logitsieve.cli.text_input import decoded
 from logitsieve.settings.engines import PROFILES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,3 +132,15 @@ def _load_plugin(path: Path) -> list[type[Stage]]:
     if not found:
         raise ValueError(f"the plugin {path} defines no subclass of Stage with an apply method")
     return found
+
+
+def decoded(data: bytes, name: str) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{name} is not UTF-8 text (see byte {error.start}): save it as UTF-8"
+        ) from None
+    if "\0" in text:  # UTF-16 without its mark can be valid UTF-8.
+        raise ValueError(f"{name} is not UTF-8 text: save it as UTF-8")
+    return text

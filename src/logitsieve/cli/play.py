@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from logitsieve.cli import options
-from logitsieve.cli.listening import HOST, address_of, listening
 from logitsieve.cli.output import say
+from logitsieve.cli.serve import HOST, address_of, listening
 from logitsieve.support.extras import require
 
 
@@ -22,13 +22,13 @@ def play(
     """See what a chain does to a live model, on a local page."""
     uvicorn, *_ = (require(name, "play") for name in ("uvicorn", "fastapi", "cachetools"))
     from logitsieve.playground.app import make_app
-    from logitsieve.playground.launch import Launch
-    from logitsieve.playground.loading import Loader
+    from logitsieve.playground.config import PlaygroundConfig
+    from logitsieve.playground.loading import ModelLoader
 
     stages = options.load_plugins(plugins)
-    launch = Launch(model, device, plugins or (), stages, options.DEFAULT_CHAIN)
-    loader = Loader(launch, say)
-    config = uvicorn.Config(make_app(launch, loader), log_level="warning", ws="none")
+    config = PlaygroundConfig(model, device, plugins or (), stages, options.DEFAULT_CHAIN)
+    loader = ModelLoader(config, say)
+    server_config = uvicorn.Config(make_app(config, loader), log_level="warning", ws="none")
     with listening(HOST, port) as listener:
         address = f"{address_of(listener)}/"
         print(address, flush=True)
@@ -36,4 +36,4 @@ def play(
         loader.start()
         if browser:  # A browser in the terminal would not return until it is closed.
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
-        uvicorn.Server(config).run([listener])
+        uvicorn.Server(server_config).run([listener])

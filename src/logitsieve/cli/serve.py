@@ -1,16 +1,18 @@
-"""`logitsieve serve`."""
+"""`logitsieve serve`, and the socket that it and `play` listen on."""
 
+import socket
 from typing import Annotated
 
 import typer
 
 from logitsieve.cli import constraints, options
-from logitsieve.cli.chain_source import ChosenChain
-from logitsieve.cli.listening import HOST, address_of, listening
+from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.output import say
-from logitsieve.generation.loading import load_runner
-from logitsieve.generation.task import checked_chain, load_kernels
+from logitsieve.generation.loading import open_model
+from logitsieve.generation.request import checked_chain, load_kernels
 from logitsieve.support.extras import require
+
+HOST = "127.0.0.1"
 
 
 def serve(
@@ -55,8 +57,8 @@ def serve(
         require(name, "serve")
     from logitsieve.server.access import Access
     from logitsieve.server.app import Server
-    from logitsieve.server.chains import Choice
-    from logitsieve.server.orders import Setup
+    from logitsieve.server.chains import ResolvedChain
+    from logitsieve.server.parsing import ServerConfig
 
     access = Access(host, api_key, tuple(one.lower().removesuffix("/") for one in origins or ()))
     has_chain = chain is not None or settings is not None
@@ -65,14 +67,14 @@ def serve(
     chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
     phrases = tuple(constraints.read_phrases(avoid, avoid_files))
     with listening(host, port) as listener:
-        loaded, choice = load_runner(model, device), None
+        loaded, choice = open_model(model, device), None
         if has_chain:
             with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
-            choice = Choice(
+            choice = ResolvedChain(
                 chosen.shown, checked_chain(loaded, with_ids, negative_prompt is not None)
             )
         drafter = constraints.load_draft(draft, loaded, device)
-        setup = Setup(loaded, choice, chosen.seed, phrases, drafter, negative_prompt)
+        config = ServerConfig(loaded, choice, chosen.seed, phrases, drafter, negative_prompt)
         load_kernels(loaded)
         if not loaded.has_chat_template:
             say("note: this model has no chat template, so only /v1/completions will work")
@@ -80,4 +82,23 @@ def serve(
         say(f"model: {model}\nchain: {shown}")
         print(f"{address_of(listener)}/v1", flush=True)
         say("Press Ctrl+C to stop.")
-        Server(setup, access, cache_mb * 2**20).run([listener])
+        Server(config, access, cache_mb * 2**20).run([listener])
+
+
+def listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (while")[0]
+        hint = "--port 0" if host == HOST else "--port 0, or another --host"
+        where = f"port {port}" if host == HOST else f"port {port} of {host}"
+        raise ValueError(f"cannot listen on {where} ({reason}): try {hint}") from None
+    # Without this, each answer's body can wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -28,10 +28,10 @@ def repeats(tokens: Sequence[int]) -> float:
     """How many tokens occur among the l before them, averaged over the windows l."""
     last_seen: dict[int, int] = {}
     count = 0
-    for place, token in enumerate(tokens):
+    for position, token in enumerate(tokens):
         if token in last_seen:
-            count += sum(place - last_seen[token] <= window for window in WINDOWS)
-        last_seen[token] = place
+            count += sum(position - last_seen[token] <= window for window in WINDOWS)
+        last_seen[token] = position
     return count / len(WINDOWS)
 
 

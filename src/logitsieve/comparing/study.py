@@ -9,7 +9,7 @@ import numpy as np
 from logitsieve.chain import Chain
 from logitsieve.comparing.corpus import Passage
 from logitsieve.comparing.measures import Text, score
-from logitsieve.generation.model import Runner
+from logitsieve.generation.model import LoadedModel
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import logprobs
 
@@ -17,7 +17,7 @@ JSON_FORMAT = 1
 
 
 @dataclass
-class Author:
+class TextSource:
     """A chain, or with none, the people who wrote the passages."""
 
     name: str
@@ -32,38 +32,38 @@ class Author:
 
 @dataclass
 class Study:
-    model: Runner
+    model: LoadedModel
     passages: list[Passage]
-    authors: list[Author]
+    text_sources: list[TextSource]
     """The people first."""
     seed: int
 
-    def run(self, batch: int, on_step: Callable[[Author, int], None]) -> None:
+    def run(self, batch: int, on_step: Callable[[TextSource, int], None]) -> None:
         """Each batch is kept as it ends, so an interruption loses only the one under way."""
-        for author in self.authors:
+        for text_source in self.text_sources:
             for first in range(0, len(self.passages), batch):
-                author.texts += self._write(
-                    author, self.passages[first : first + batch], first, on_step
+                text_source.texts += self._write(
+                    text_source, self.passages[first : first + batch], first, on_step
                 )
 
     def _write(
         self,
-        author: Author,
+        text_source: TextSource,
         passages: Sequence[Passage],
         first: int,
-        on_step: Callable[[Author, int], None],
+        on_step: Callable[[TextSource, int], None],
     ) -> list[Text]:
         unread = [passage.prompt for passage in passages]
         human = np.array([passage.continuation for passage in passages])
         rows, length = human.shape
-        # A prompt's lane is its place, so that the size of a batch does not change its noise.
+        # A prompt's lane is its position, so that the size of a batch does not change its noise.
         lanes = range(first, first + rows)
-        sampler = Sampler(author.chain or "", seed=self.seed, lane=list(lanes), prompt=unread)
+        sampler = Sampler(text_source.chain or "", seed=self.seed, lane=list(lanes), prompt=unread)
         texts: list[list[int]] = [[] for _ in passages]
         totals, is_open, cache = np.zeros(rows), np.ones(rows, bool), None
         for step in range(length):
             logits, cache = self.model.next_batch(unread, cache)
-            if author.chain is None:
+            if text_source.chain is None:
                 tokens = human[:, step].tolist()
                 found = logprobs(logits, "")[range(rows), tokens].tolist()
             else:
@@ -73,7 +73,7 @@ class Study:
             for row in np.flatnonzero(is_open):
                 texts[row].append(tokens[row])
                 totals[row] += found[row]
-            on_step(author, rows if is_open.any() else rows * (length - step))
+            on_step(text_source, rows if is_open.any() else rows * (length - step))
             if not is_open.any():
                 break
             # Without a cache, the model must read it all again.
@@ -82,15 +82,17 @@ class Study:
 
     def results(self, **about: Any) -> dict[str, Any]:
         """What has been written so far. The people's texts must have begun."""
-        human, *chains = self.authors
+        human, *chains = self.text_sources
         return {
             "format": JSON_FORMAT,
             **about,
             "seed": self.seed,
             "prompts": len(self.passages),
             "max_tokens": len(self.passages[0].continuation),
-            "complete": all(len(author.texts) == len(self.passages) for author in self.authors),
-            "chains": [author.summary() for author in chains if author.texts],
-            "not_begun": [author.name for author in chains if not author.texts],
+            "complete": all(
+                len(text_source.texts) == len(self.passages) for text_source in self.text_sources
+            ),
+            "chains": [text_source.summary() for text_source in chains if text_source.texts],
+            "not_begun": [text_source.name for text_source in chains if not text_source.texts],
             "human": human.summary(),
         }

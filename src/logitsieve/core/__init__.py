@@ -1,1 +1,1 @@
-"""What every backend shares: checked arguments, the plan of a chain, faults and history."""
+"""What every backend shares: checked arguments, the plan of a chain, errors and history."""

@@ -12,9 +12,11 @@ import numpy as np
 from logitsieve.chain import NO_IDS, Ids
 from logitsieve.core.arrays import Array, is_tensor, to_numpy
 from logitsieve.core.device_state import DeviceState
+from logitsieve.plan import Plan, check_chain_list, plan_for
+from logitsieve.plan import State as State
+from logitsieve.stages.edit import NO_NEGATIVE
 
 Shape = tuple[int, ...]
-State = tuple[float, ...]
 PADDING = -1
 _SIGNED, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
 _SEQUENCES = (list, tuple, range)  # Building a union at each check would show in a call's time.
@@ -43,6 +45,30 @@ def one_for_each(name: str, items: Sequence[Any], shape: Shape) -> Sequence[Any]
     if len(items) != math.prod(shape):
         raise wrong_length(name, f"{len(items)} entries", shape)
     return items
+
+
+def read_plans(
+    chain: Any, shape: Shape, vocabulary: int, has_negative: bool
+) -> tuple[Plan | list[Plan], list[Plan]]:
+    """The plan of all rows or of each, and the distinct ones."""
+    of_rows: Plan | list[Plan]
+    if isinstance(chain, (list, tuple)):
+        check_chain_list(chain)
+        of_rows = [plan_for(one) for one in one_for_each("chain", chain, shape)]
+        plans = list(dict.fromkeys(of_rows))
+    else:
+        of_rows = plan_for(chain)
+        plans = [of_rows]
+    for plan in plans:
+        check_named_ids(plan, vocabulary)
+        if plan.needs_negative and not has_negative:
+            raise ValueError(NO_NEGATIVE)
+    return of_rows, plans
+
+
+def check_named_ids(plan: Plan, vocabulary: int, prefix: str = "chain: ") -> None:
+    if plan.largest_id >= vocabulary > 0:
+        raise bad_id_error(prefix + plan.largest_id_owner, plan.largest_id, vocabulary)
 
 
 def read_counters(name: str, value: Any, bits: int, shape: Shape) -> int | Array:

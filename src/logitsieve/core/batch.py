@@ -8,10 +8,9 @@ import numpy as np
 
 from logitsieve.chain import NO_IDS, Ids
 from logitsieve.core import arguments
-from logitsieve.core.arguments import Shape, State, fresh_seed, of_row
+from logitsieve.core.arguments import Shape, State, fresh_seed, of_row, read_plans
 from logitsieve.core.arrays import FLOAT32, FLOAT64, Array, is_tensor, read_logits, widen
 from logitsieve.core.history import History, KnownCounts
-from logitsieve.core.plan import read_plans
 from logitsieve.core.request import NOTHING, Request
 
 _PER_ROW = ("plan", "prompt", "generated", "state", "counts", "seed", "step", "lane")
@@ -35,7 +34,7 @@ class Batch:
     seed: int | Array = 0
     step: int | Array = 0
     lane: int | Array = 0
-    spoiled: tuple[int, ...] = ()
+    invalid_rows: tuple[int, ...] = ()
     """Rows with a bad id in a tensor, which are to be flagged. Their history is left empty."""
 
     def __init__(self, request: Request) -> None:
@@ -63,8 +62,8 @@ class Batch:
             if generated is not NOTHING:
                 self.generated = self._read_ids("generated", generated, flag)
             for plan in self.plans:
-                if plan.feedback or state is not None:
-                    starts = [of_row(self.plan, row).start_state for row in range(self.size)]
+                if plan.initial_state or state is not None:
+                    starts = [of_row(self.plan, row).initial_state for row in range(self.size)]
                     self.state = arguments.read_states(state, starts, self.shape)
                     break
         self._set_stream(seed, step, lane)
@@ -84,7 +83,7 @@ class Batch:
         else:
             self.prompt, self.generated = history.prompt, list(map(history.generated, rows))
         for plan in self.plans:
-            if plan.feedback:
+            if plan.initial_state:
                 self.state = history.states(history.steps)
             if wants_counts and plan.counted and not plan.unlowered and self.counts is None:
                 self.counts = [history.counts(row, of_row(self.plan, row).counted) for row in rows]
@@ -100,7 +99,7 @@ class Batch:
             try:
                 arguments.check_ids(name, ids, self.vocabulary)
             except ValueError:
-                self.spoiled += (row,) if rows is history else tuple(range(self.size))
+                self.invalid_rows += (row,) if rows is history else tuple(range(self.size))
                 rows[row] = NO_IDS
         return rows if rows is history else rows[0]
 

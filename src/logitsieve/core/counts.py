@@ -27,17 +27,17 @@ class Counts:
     def add(self, token: int) -> None:
         if self._size == len(self._entries):
             self._entries = np.resize(self._entries, 2 * self._size)
-        entries, size, place = self._entries.data, self._size, self._place(token)
-        if place == size or entries[place] >> _ID_SHIFT != token:
-            entries[place + 1 : size + 1] = entries[place:size]
-            entries[place], self._size = token << _ID_SHIFT, size + 1
-        entries[place] += 1
+        entries, size, index = self._entries.data, self._size, self._index(token)
+        if index == size or entries[index] >> _ID_SHIFT != token:
+            entries[index + 1 : size + 1] = entries[index:size]
+            entries[index], self._size = token << _ID_SHIFT, size + 1
+        entries[index] += 1
 
     def remove(self, token: int) -> None:
-        entries, size, place = self._entries.data, self._size, self._place(token)
-        entries[place] -= 1
-        if entries[place] == token << _ID_SHIFT:
-            entries[place : size - 1], self._size = entries[place + 1 : size], size - 1
+        entries, size, index = self._entries.data, self._size, self._index(token)
+        entries[index] -= 1
+        if entries[index] == token << _ID_SHIFT:
+            entries[index : size - 1], self._size = entries[index + 1 : size], size - 1
 
-    def _place(self, token: int) -> int:
+    def _index(self, token: int) -> int:
         return bisect.bisect_left(self._entries.data, token << _ID_SHIFT, 0, self._size)

@@ -16,7 +16,7 @@ from logitsieve.core import arguments
 from logitsieve.core.arguments import Shape, State, of_row
 from logitsieve.core.arrays import Array
 from logitsieve.core.counts import Counts
-from logitsieve.core.plan import plan_for
+from logitsieve.plan import plan_for
 from logitsieve.support.limits import MAX_VOCABULARY
 
 KnownCounts = dict[bool, Ids]
@@ -66,7 +66,7 @@ class History:
     def _make_rows(self, size: int) -> None:
         self.device, self.size = None, -1  # No batch fits until the rows are all there.
         self.prompts = [of_row(self.prompt, row) for row in range(size)]
-        starts = [plan_for(of_row(self._chain, row)).start_state for row in range(size)]
+        starts = [plan_for(of_row(self._chain, row)).initial_state for row in range(size)]
         self.largest_id = max((int(ids.max(initial=-1)) for ids in self.prompts), default=-1)
         """No row holds a larger id. It may be one that was rewound."""
         self._checkpoints = [_Checkpoint((), (0,) * size)]
@@ -194,13 +194,13 @@ class History:
         )
         chosen = History(prompt, chain)
         if self.steps:
-            plain, places = self.to_plain(), defaultdict(list)
-            for place, row in enumerate(rows):
-                places[row].append(place)
+            plain, new_rows = self.to_plain(), defaultdict(list)
+            for index, row in enumerate(rows):
+                new_rows[row].append(index)
             columns = [n for row in rows for n in range(self._bounds[row], self._bounds[row + 1])]
             plain["shape"], plain["states"] = (len(rows),), plain["states"][:, columns]
             plain["generated"] = [plain["generated"][row] for row in rows]
-            plain["skips"] = [(step, at) for step, row in plain["skips"] for at in places[row]]
+            plain["skips"] = [(step, at) for step, row in plain["skips"] for at in new_rows[row]]
             chosen.restore(plain)
         return chosen
 

@@ -10,7 +10,7 @@ from logitsieve.chain import Floats, Ids
 from logitsieve.core.arguments import State, of_row
 from logitsieve.core.arrays import Array, like_input, narrow
 from logitsieve.core.batch import Batch
-from logitsieve.core.faults import fault_error
+from logitsieve.core.errors import error_for_token
 from logitsieve.support.pickling import Versioned
 
 FLAGGED = -1
@@ -47,8 +47,8 @@ class Draw(Versioned):
     kept: Any = None
 
 
-class Scores(NamedTuple):
-    """A token for each row and what is known of it. Only `token` is defined for a faulty row."""
+class RowResults(NamedTuple):
+    """A token for each row and what is known of it. Only `token` is defined for a invalid row."""
 
     token: Ids
     logprob: Floats
@@ -59,8 +59,8 @@ class Scores(NamedTuple):
     top_logprobs: Floats
 
     @classmethod
-    def blank(cls, batch: Batch, top: int) -> "Scores":
-        rows, slots = batch.size, max((len(plan.feedback) for plan in batch.plans), default=0)
+    def blank(cls, batch: Batch, top: int) -> "RowResults":
+        rows, slots = batch.size, max((len(plan.initial_state) for plan in batch.plans), default=0)
         return cls(
             np.zeros(rows, np.int64),
             np.full(rows, -np.inf),
@@ -78,15 +78,15 @@ def wants_flags(on_invalid: str) -> bool:
 
 
 def checked(batch: Batch, tokens: Ids, flag: bool) -> Ids:
-    """Raise for the first faulty row, or mark every faulty row."""
-    if batch.size == 1 and tokens.item() >= 0 and not batch.spoiled:
+    """Raise for the first invalid row, or mark every invalid row."""
+    if batch.size == 1 and tokens.item() >= 0 and not batch.invalid_rows:
         return tokens
     if flag:
         tokens = np.maximum(tokens, FLAGGED)
-        tokens[list(batch.spoiled)] = FLAGGED
+        tokens[list(batch.invalid_rows)] = FLAGGED
     elif (tokens < 0).any():
         row = int((tokens < 0).argmax())
-        raise fault_error(batch, row, int(tokens[row]))
+        raise error_for_token(batch, row, int(tokens[row]))
     return tokens
 
 
@@ -98,7 +98,7 @@ def shaped(batch: Batch, values: Array) -> Any:
     return like_input(np.ascontiguousarray(values).reshape(shape), batch.device)
 
 
-def next_states(batch: Batch, tokens: Ids, scores: Scores) -> list[State]:
+def next_states(batch: Batch, tokens: Ids, scores: RowResults) -> list[State]:
     """Move each row's state, unless the row has no token or the chain removed its token."""
     if batch.state is None:
         return [()] * batch.size
@@ -108,13 +108,14 @@ def next_states(batch: Batch, tokens: Ids, scores: Scores) -> list[State]:
     )
     for row, (state, token, logprob, learned) in enumerate(rows):
         if token >= 0 and logprob > -math.inf:
-            stages = of_row(batch.plan, row).feedback
-            state = tuple([stage.advance(state[n], learned[n]) for n, stage in enumerate(stages)])
+            state = of_row(batch.plan, row).next_state(state, learned)
         states.append(state)
     return states
 
 
-def make_draw(batch: Batch, tokens: Ids, scores: Scores, states: list[State], kept: Any) -> Draw:
+def make_draw(
+    batch: Batch, tokens: Ids, scores: RowResults, states: list[State], kept: Any
+) -> Draw:
     flagged = tokens < 0
 
     def numbers(values: Array) -> Any:

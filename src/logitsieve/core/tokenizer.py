@@ -1,12 +1,12 @@
 """From the text that stages name to token ids, and from ids to text."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logitsieve.chain import Chain, Stage
-from logitsieve.core.plan import ChainLike
-from logitsieve.stages.base import Builtin
+from logitsieve.chain import Chain
+from logitsieve.plan import ChainLike
+from logitsieve.plan.queries import resolved
 from logitsieve.stages.parameters import Phrase, ids_of
 from logitsieve.syntax import parse
 
@@ -35,26 +35,6 @@ def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
         A new chain that names only token ids.
     """
     return TokenTexts(tokenizer).resolve(chain)
-
-
-def named_texts(stages: Iterable[Stage]) -> set[str]:
-    """The text in these stages that needs a tokenizer."""
-    listener = _Listener()
-    for stage in stages:
-        if isinstance(stage, Builtin):
-            stage.resolved(listener)
-    return listener.texts
-
-
-class _Listener:
-    def __init__(self) -> None:
-        self.texts: set[str] = set()
-
-    def spellings(self, text: str) -> list[Phrase]:
-        self.texts.add(text)
-        return [0]
-
-    breakers = spellings
 
 
 class TokenLabels:
@@ -86,8 +66,7 @@ class TokenTexts:
         self._breakers: dict[str, list[Phrase]] = {}
 
     def resolve(self, chain: ChainLike) -> Chain:
-        stages = parse(chain) if isinstance(chain, str) else Chain([chain])
-        return Chain(s.resolved(self) if isinstance(s, Builtin) else s for s in stages)
+        return resolved(parse(chain) if isinstance(chain, str) else Chain([chain]), self)
 
     def encode(self, text: str) -> list[int]:
         try:

@@ -1,6 +1,6 @@
 """What each stage did to a row, and what became of any token."""
 
-from logitsieve.explaining.calls import explain, explain_request
+from logitsieve.explaining.explain import explain, explain_request
 from logitsieve.explaining.explanation import Explanation
 
 __all__ = ["Explanation", "explain", "explain_request"]

@@ -70,7 +70,7 @@ class Explanation(Versioned):
             token: The id of any token in the vocabulary.
         """
         token = Count(0, len(self._removed_at) - 1).check("token", token)
-        place, logits = int(self._removed_at[token]), self._model.logits
+        stage, logits = int(self._removed_at[token]), self._model.logits
         ahead = np.count_nonzero(logits[:token] >= logits[token])
         ahead += np.count_nonzero(logits[token:] > logits[token])
         outside = {KEPT: None, NEVER_THERE: "logits"}
@@ -80,8 +80,8 @@ class Explanation(Versioned):
             rank=int(ahead) + 1,
             before=self._model.probability(token),
             after=self._final.probability(token),
-            removed_by=outside[place] if place in outside else self.stages[place].stage,
-            removed_at=None if place in outside else place,
+            removed_by=outside[stage] if stage in outside else self.stages[stage].stage,
+            removed_at=None if stage in outside else stage,
         )
 
     def tokens(self, top: int = SHOWN, include: Iterable[int] = ()) -> list[TokenReport]:

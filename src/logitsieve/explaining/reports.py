@@ -35,7 +35,7 @@ class TokenReport:
     Attributes:
         id: The token's id.
         text: Its text, or None if no tokenizer gave one.
-        rank: Its place under the model alone, from 1. Equal logits rank by lower id.
+        rank: Its rank under the model alone, from 1. Equal logits rank by lower id.
         before: Its probability under the model alone.
         after: Its probability in the draw, after the mask and the chain.
         removed_by: The stage that removed it, as chain text; "mask"; "logits" if its logit was

@@ -1,4 +1,4 @@
-"""Models, and the one loop that writes text with them."""
+"""Models, and the one loop that generates text with them."""
 
 from logitsieve.generation.loading import load_model
 from logitsieve.generation.model import Model

@@ -72,7 +72,7 @@ class Detokenizer:
         return self._windows[-1].unfinished
 
     def token_at(self, index: int) -> int:
-        """The place of the token in which a character begins, or of the next token to come."""
+        """The position of the token in which a character begins, or of the next token to come."""
         if index > len(self.text):  # Among the bytes that are left over.
             return len(self._reaches) - 1
         return bisect.bisect_right(self._reaches, index)

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from logitsieve.generation.cache import shared_length
+from logitsieve.generation.kv_cache import shared_length
 
 _LENGTHS = (2, 4, 8, 16)
 LONGEST_DRAFT = _LENGTHS[-1]
@@ -30,8 +30,8 @@ def look_up(ids: list[int], count: int) -> tuple[list[int], int]:
     return list(itertools.islice(itertools.cycle(following), count)), matched
 
 
-class Pace:
-    """Learns how often guesses are right and what passes cost, as one reply is written.
+class DraftLengthController:
+    """Learns how often guesses are right and what passes cost, as one reply is generated.
 
     Guesses are told apart by the length of the repeat that they extend. A model's have None.
     """

@@ -14,9 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 from logitsieve.adapters.llama_cpp import Tokenizer, llama_cpp
-from logitsieve.generation.cache import Cache
 from logitsieve.generation.chat_template import Message
-from logitsieve.generation.model import Runner
+from logitsieve.generation.kv_cache import KVCache
+from logitsieve.generation.model import LoadedModel
 from logitsieve.support.extras import require
 
 _BATCH, _SMALLEST_CONTEXT = 512, 256
@@ -26,7 +26,7 @@ _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNO
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
-class GgufModel(Runner):
+class GgufModel(LoadedModel):
     adds_start_to_chats = True  # As llama-server does.
 
     def __init__(self, path: str, device: str | None) -> None:
@@ -118,8 +118,8 @@ class GgufModel(Runner):
         make = require("llguidance.llamacpp", "llama").lltokenizer_from_vocab
         return make(self._words, eos_token=self.end_tokens)
 
-    def new_cache(self) -> Cache:
-        return _GgufCache(self)
+    def new_cache(self) -> KVCache:
+        return _GgufKVCache(self)
 
 
 def _close(llama: weakref.ref[Any]) -> None:
@@ -162,7 +162,7 @@ def _free(context: Any, _llama: Any) -> None:
     llama_cpp.llama_free(context)
 
 
-class _GgufCache(Cache):
+class _GgufKVCache(KVCache):
     """It grows with the text: a model's whole context can take many times its weights' memory."""
 
     def __init__(self, model: GgufModel) -> None:
@@ -208,13 +208,13 @@ class _GgufCache(Cache):
         for start in range(kept, len(ids), _BATCH):
             self._batch.set_batch(part := ids[start : start + _BATCH], start, logits_all=False)
             wanted = range(max(first_row - start, 0), len(part))
-            for place in wanted:
-                self._batch.batch.logits[place] = True
+            for index in wanted:
+                self._batch.batch.logits[index] = True
             if code := llama_cpp.llama_decode(context.pointer, self._batch.batch):
                 raise RuntimeError(f"llama.cpp failed to run the model, with code {code}")
-            for place in wanted:
-                row = logits[start + place - first_row]
-                found = llama_cpp.llama_get_logits_ith(context.pointer, place)
+            for index in wanted:
+                row = logits[start + index - first_row]
+                found = llama_cpp.llama_get_logits_ith(context.pointer, index)
                 ctypes.memmove(row.ctypes.data, found, row.nbytes)
         return logits
 

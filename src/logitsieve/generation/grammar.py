@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from logitsieve.core.arrays import Array
-from logitsieve.generation.cache import shared_length
 from logitsieve.generation.grammar_tokenizer import plain_text_tokenizer
-from logitsieve.generation.model import Runner
+from logitsieve.generation.kv_cache import shared_length
+from logitsieve.generation.model import LoadedModel
 from logitsieve.generation.schemas import checked_schema
 from logitsieve.stages.parameters import brief
 from logitsieve.support.extras import require
@@ -37,7 +37,7 @@ def schema_rules(schema: Any) -> str:
 class Grammar:
     """Like a cache, it is given the whole text each time, and rewinds as far as it must."""
 
-    def __init__(self, model: Runner, schema: Any) -> None:
+    def __init__(self, model: LoadedModel, schema: Any) -> None:
         rules = schema_rules(schema)
         try:
             tokenizer = plain_text_tokenizer(model)

@@ -3,14 +3,14 @@
 import weakref
 from typing import Any
 
-from logitsieve.generation.model import Runner
+from logitsieve.generation.model import LoadedModel
 from logitsieve.support.extras import require
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text.
-_MADE = weakref.WeakKeyDictionary[Runner, Any]()
+_MADE = weakref.WeakKeyDictionary[LoadedModel, Any]()
 
 
-def plain_text_tokenizer(model: Runner) -> Any:
+def plain_text_tokenizer(model: LoadedModel) -> Any:
     if model not in _MADE:
         llguidance = require("llguidance", "hf")
         wrapper = llguidance.TokenizerWrapper(_PlainText(model))
@@ -26,7 +26,7 @@ class _PlainText:
 
     bos_token_id = None
 
-    def __init__(self, model: Runner) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._own = own = model.grammar_tokenizer
         self.eos_token_id, self.tokens = own.eos_token, []
         decode, ends = model.tokenizer.decode, set(model.end_tokens)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from logitsieve.backends import cpu
-from logitsieve.generation.model import Model, Runner
+from logitsieve.generation.model import LoadedModel, Model
 
 
 def load_model(name: str | os.PathLike[str], device: str | None = None) -> Model:
@@ -18,10 +18,10 @@ def load_model(name: str | os.PathLike[str], device: str | None = None) -> Model
     Returns:
         The model. It keeps nothing of the texts that it writes, so many replies can share it.
     """
-    return load_runner(os.fspath(name), device)
+    return open_model(os.fspath(name), device)
 
 
-def load_runner(name: str, device: str | None, with_kernel: bool = True) -> Runner:
+def open_model(name: str, device: str | None, with_kernel: bool = True) -> LoadedModel:
     if with_kernel and device in (None, "cpu"):  # Compiling takes about as long as loading.
         cpu.start_loading()
     if name.lower().endswith(".gguf") and not Path(name).is_dir():

@@ -3,22 +3,30 @@
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from logitsieve.core.faults import RowError
-from logitsieve.generation.decoder import Decoder, Rows
+from logitsieve.core.errors import RowError
+from logitsieve.generation.constrained_sampler import ConstrainedSampler, Rows
+from logitsieve.generation.output import OutputProcessor
 from logitsieve.generation.phrases import Match
-from logitsieve.generation.reading import Caches, Reader
-from logitsieve.generation.task import Task
-from logitsieve.generation.transcript import Transcript
+from logitsieve.generation.request import GenerationRequest
+from logitsieve.generation.runner import KVCaches, ModelRunner
 from logitsieve.stages.parameters import brief
 
 FinishReason = Literal["stop", "length"]
 
 
-class DeadEndError(ValueError):
+class UnavoidablePhraseError(ValueError):
     """A phrase that cannot be avoided."""
 
 
-class _Detour(NamedTuple):
+class NoTokenError(ValueError):
+    """A step at which the chain could not draw."""
+
+    def __init__(self, count: int, error: RowError) -> None:
+        super().__init__(f"after {count} tokens, {error.cause}")
+        self.cause, self.stage = error.cause, error.stage
+
+
+class _Backtrack(NamedTuple):
     """A phrase that the text is going round."""
 
     phrase: str
@@ -26,98 +34,102 @@ class _Detour(NamedTuple):
     """Those of its tokens that have not been found to be the only choice. The first is masked."""
 
 
-class Loop:
-    """Writes one reply. Each step is short, so that a caller can stop or take turns between them.
+class GenerationLoop:
+    """Generates one reply. Each step is short, so that a caller can stop or take turns.
 
     A step that raises leaves the loop unusable, apart from the text that is already final.
     """
 
-    def __init__(self, task: Task, caches: Caches | None = None, rows: Rows | None = None) -> None:
+    def __init__(
+        self, request: GenerationRequest, caches: KVCaches | None = None, rows: Rows | None = None
+    ) -> None:
         """`rows` stands in for the model, where a caller keeps logits of its own."""
-        self.task, self.reader = task, Reader(task, {} if caches is None else caches)
-        self.decoder = Decoder(task, rows or self.reader.rows)
-        self.transcript = Transcript(task, lambda position: self.decoder.masked.get(position, ()))
-        self.finish_reason: FinishReason | None = None if task.limit else "length"
+        self.request, self.runner = request, ModelRunner(request, {} if caches is None else caches)
+        self.sampler = ConstrainedSampler(request, rows or self.runner.rows)
+        self.output = OutputProcessor(
+            request, lambda position: self.sampler.masked.get(position, ())
+        )
+        self.finish_reason: FinishReason | None = None if request.limit else "length"
         self.text, self.count = "", 0
         """The text that is final, and the number of tokens that it is made of."""
         self.is_whole = False
         """The model or the schema ended the text, and nothing was cut from it."""
         self.on_draw: Callable[[int], None] | None = None
-        """Is told the place of each token that is drawn, even if it is then taken back."""
-        self._detour: _Detour | None = None
+        """Is told the position of each token that is drawn, even if it is then taken back."""
+        self._backtrack: _Backtrack | None = None
 
     @property
     def tokens(self) -> list[int]:
-        return self.decoder.tokens[: self.count]
+        return self.sampler.tokens[: self.count]
 
     def go_to(self, tokens: list[int], masked: Mapping[int, list[int]]) -> None:
         """Go on from a text that is given, and final."""
-        self.decoder.go_to(tokens, masked)
-        self.transcript.go_to(tokens)
-        self.text, self.count, self.finish_reason = self.transcript.text, len(tokens), None
+        self.sampler.go_to(tokens, masked)
+        self.output.go_to(tokens)
+        self.text, self.count, self.finish_reason = self.output.text, len(tokens), None
 
     def step(self) -> str:
         """Draw a token, and give the text that this makes final, which may be none."""
-        decoder, transcript = self.decoder, self.transcript
+        sampler, output = self.sampler, self.output
         token = self._draw()
         if self.on_draw:
-            self.on_draw(len(decoder.tokens) - 1)
-        is_end = token in self.task.end_tokens
-        is_done = is_end or bool(decoder.grammar and decoder.grammar.is_complete(decoder.tokens))
-        is_full = len(decoder.tokens) == self.task.limit
-        if match := transcript.add(None if is_end else token, is_done or is_full):
-            self._go_round(match)
+            self.on_draw(len(sampler.tokens) - 1)
+        is_end = token in self.request.end_tokens
+        is_done = is_end or bool(sampler.grammar and sampler.grammar.is_complete(sampler.tokens))
+        is_full = len(sampler.tokens) == self.request.limit
+        if match := output.add(None if is_end else token, is_done or is_full):
+            self._backtrack_from(match)
             return ""
-        if is_done or is_full or transcript.is_stopped:
-            self.finish_reason = "stop" if is_done or transcript.is_stopped else "length"
-            self.is_whole = is_done and not transcript.is_stopped
-            end, count = len(transcript.text), len(decoder.tokens) - is_end
-            if transcript.is_stopped:  # The tokens that are wholly in the stop string are dropped.
-                count = sum(length < end for length in transcript.pieces.lengths[:count])
+        if is_done or is_full or output.is_stopped:
+            self.finish_reason = "stop" if is_done or output.is_stopped else "length"
+            self.is_whole = is_done and not output.is_stopped
+            end, count = len(output.text), len(sampler.tokens) - is_end
+            if output.is_stopped:  # The tokens that are wholly in the stop string are dropped.
+                count = sum(length < end for length in output.detokenizer.lengths[:count])
         else:
-            end, count = transcript.pieces.lengths[transcript.final], transcript.final
-        piece = transcript.text[len(self.text) : end]
+            end, count = output.detokenizer.lengths[output.final], output.final
+        piece = output.text[len(self.text) : end]
         self.text, self.count = self.text + piece, max(self.count, count)
         return piece
 
     def _draw(self) -> int:
-        decoder = self.decoder
-        self.reader.read_ahead(decoder)
+        sampler = self.sampler
+        self.runner.speculate(sampler)
         while True:
             try:
-                token = decoder.draw()
+                token = sampler.draw()
             except RowError as error:
-                if self._detour is None:
-                    raise ValueError(f"after {len(decoder.tokens)} tokens, {error.cause}") from None
-                self._keep_a_token(self._detour)
+                if self._backtrack is None:
+                    raise NoTokenError(len(sampler.tokens), error) from None
+                self._keep_a_token(self._backtrack)
             else:
-                if self._detour:  # The text has taken another way.
-                    decoder.forget_masks_from(len(decoder.tokens))
-                self._detour = None
+                if self._backtrack:  # The text has taken another way.
+                    sampler.forget_masks_from(len(sampler.tokens))
+                self._backtrack = None
                 return token
 
-    def _go_round(self, match: Match) -> None:
-        first, last = map(self.transcript.pieces.token_at, (match.start, match.last))
+    def _backtrack_from(self, match: Match) -> None:
+        first, last = map(self.output.detokenizer.token_at, (match.start, match.last))
         first = max(first, self.count)  # A phrase can begin in a text that was given.
-        tokens = self.decoder.tokens[first : last + 1]
-        self.decoder.rewind_to(first)
-        self.transcript.rewind_to(first)
-        self._mask(_Detour(match.phrase, tokens))
+        tokens = self.sampler.tokens[first : last + 1]
+        self.sampler.rewind_to(first)
+        self.output.rewind_to(first)
+        self._mask(_Backtrack(match.phrase, tokens))
 
-    def _mask(self, detour: _Detour) -> None:
-        self.decoder.masked.setdefault(len(self.decoder.tokens), {})[detour.tokens[0]] = (
-            detour.phrase
+    def _mask(self, backtrack: _Backtrack) -> None:
+        self.sampler.masked.setdefault(len(self.sampler.tokens), {})[backtrack.tokens[0]] = (
+            backtrack.phrase
         )
-        self._detour = detour
+        self._backtrack = backtrack
 
-    def _keep_a_token(self, detour: _Detour) -> None:
+    def _keep_a_token(self, backtrack: _Backtrack) -> None:
         """Nothing else can stand here, so the phrase must be left at one of its later tokens."""
-        if len(detour.tokens) == 1:
-            raise DeadEndError(
-                f"cannot avoid {brief(detour.phrase)}: the chain"
-                f"{' and the schema leave' if self.task.grammar else ' leaves'} no other token "
-                f"after {self.transcript.text[-40:]!r}"
+        if len(backtrack.tokens) == 1:
+            raise UnavoidablePhraseError(
+                f"cannot avoid {brief(backtrack.phrase)}: the chain"
+                f"{' and the schema leave' if self.request.grammar else ' leaves'} no other token "
+                f"after {self.output.text[-40:]!r}"
             )
-        self.decoder.masked[len(self.decoder.tokens)].popitem()
-        self.transcript.add(self.decoder.draw(), has_ended=False)  # It is the only one left.
-        self._mask(detour._replace(tokens=detour.tokens[1:]))
+        self.sampler.masked[len(self.sampler.tokens)].popitem()
+        self.output.add(self.sampler.draw(), has_ended=False)  # It is the only one left.
+        self._mask(backtrack._replace(tokens=backtrack.tokens[1:]))

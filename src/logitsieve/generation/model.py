@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.generation.cache import Cache, shared_length
 from logitsieve.generation.chat_template import ChatTemplate, Message
+from logitsieve.generation.kv_cache import KVCache, shared_length
 from logitsieve.stages.parameters import brief
 
 Messages = Sequence[Mapping[str, Any]]
@@ -36,7 +36,7 @@ class Model:
     context_size: int
 
 
-class Runner(Model, ABC):
+class LoadedModel(Model, ABC):
     """The part of a model that is not public."""
 
     name: str
@@ -56,7 +56,7 @@ class Runner(Model, ABC):
     """A chat gets the tokenizer's start token even if the template writes none."""
 
     @abstractmethod
-    def new_cache(self) -> Cache: ...
+    def new_cache(self) -> KVCache: ...
 
     @abstractmethod
     def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str: ...
@@ -172,8 +172,8 @@ class Runner(Model, ABC):
         return [self.start_token]
 
 
-def runner_of(model: Any, name: str) -> Runner:
-    if not isinstance(model, Runner):
+def loaded_model(model: Any, name: str) -> LoadedModel:
+    if not isinstance(model, LoadedModel):
         raise TypeError(f"{name} must be what load_model returns, not {type(model).__name__}")
     return model
 

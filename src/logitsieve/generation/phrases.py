@@ -29,14 +29,14 @@ class Match(NamedTuple):
     phrase: str
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     match: Match | None
     """The one that starts first."""
     open_from: int
     """No match can start before this index, whatever follows. It is the text's length if none."""
 
 
-class Strings:
+class StopStrings:
     """Finds strings just as they are written."""
 
     def __init__(self, spellings: Iterable[tuple[str, str]]) -> None:
@@ -45,7 +45,7 @@ class Strings:
             self._automaton.add_word(_as_bytes(key), (len(key), phrase))
         self._automaton.make_automaton()
 
-    def search(self, text: str, start: int, excluded: Container[int] = ()) -> Found:
+    def search(self, text: str, start: int, excluded: Container[int] = ()) -> SearchResult:
         """No match starts at an index in `excluded`."""
         tail = _as_bytes(text[start:])
         offsets: Sequence[int] = range(len(tail))
@@ -61,7 +61,7 @@ class Strings:
             for index, offset in enumerate(offsets, start)
             if index not in excluded and self._automaton.match(tail[offset:])
         )
-        return Found(min(matches, default=None), next(starts, len(text)))
+        return SearchResult(min(matches, default=None), next(starts, len(text)))
 
 
 def _as_bytes(text: str) -> str:
@@ -69,13 +69,15 @@ def _as_bytes(text: str) -> str:
     return text.encode(errors="surrogatepass").decode("latin-1")
 
 
-class Phrases:
+class AvoidedPhrases:
     """Finds phrases in any letter case. With the edges of words marked, each is just a string."""
 
     def __init__(self, phrases: tuple[str, ...]) -> None:
-        self._strings = Strings((key, phrase) for phrase in phrases for key in _keys(phrase))
+        self._strings = StopStrings((key, phrase) for phrase in phrases for key in _keys(phrase))
 
-    def search(self, text: str, start: int, has_ended: bool, gaps: Sequence[int] = ()) -> Found:
+    def search(
+        self, text: str, start: int, has_ended: bool, gaps: Sequence[int] = ()
+    ) -> SearchResult:
         """The text is also searched as if a word ended before each index in `gaps`."""
         before = (_is_letter(text[index]) for index in range(start - 1, -1, -1))
         in_word = next((kind for kind in before if kind is not None), False)
@@ -89,9 +91,9 @@ class Phrases:
                 pieces[index - start] = f"{_CLOSE} {_OPEN}{pieces[index - start]}"
         spaced = self._search(pieces, start, len(text))
         match = min(filter(None, (found.match, spaced.match)), default=None)
-        return Found(match, min(found.open_from, spaced.open_from))
+        return SearchResult(match, min(found.open_from, spaced.open_from))
 
-    def _search(self, pieces: list[str], start: int, length: int) -> Found:
+    def _search(self, pieces: list[str], start: int, length: int) -> SearchResult:
         match, open_from = self._strings.search("".join(pieces), 0)
         ends = list(itertools.accumulate(map(len, pieces)))
 
@@ -100,7 +102,7 @@ class Phrases:
 
         if match is not None:
             match = Match(in_text(match.start), in_text(match.last), match.phrase)
-        return Found(match, in_text(open_from))
+        return SearchResult(match, in_text(open_from))
 
 
 @functools.lru_cache(4096)
@@ -156,15 +158,15 @@ def read_strings(name: str, given: Any) -> tuple[str, ...]:
     return strings
 
 
-def stop_strings(given: Any) -> Strings | None:
+def stop_strings(given: Any) -> StopStrings | None:
     stops = read_strings("stop", given)
-    return Strings(zip(stops, stops, strict=True)) if stops else None
+    return StopStrings(zip(stops, stops, strict=True)) if stops else None
 
 
-def avoided_phrases(given: Any) -> Phrases | None:
+def avoided_phrases(given: Any) -> AvoidedPhrases | None:
     phrases = read_strings("avoid", given)
     return _recent_phrases(phrases) if phrases else None
 
 
 # A long list is slow to prepare, and usually comes again with the next reply.
-_recent_phrases = functools.lru_cache(2)(Phrases)
+_recent_phrases = functools.lru_cache(2)(AvoidedPhrases)

@@ -1,14 +1,14 @@
-"""The public way to write text."""
+"""The public way to generate text."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from logitsieve.core.plan import ChainLike
 from logitsieve.core.results import Draw
-from logitsieve.generation.loop import FinishReason, Loop
-from logitsieve.generation.model import Model, Prompt, runner_of
-from logitsieve.generation.task import Task, make_task
+from logitsieve.generation.loop import FinishReason, GenerationLoop
+from logitsieve.generation.model import Model, Prompt, loaded_model
+from logitsieve.generation.request import GenerationRequest, make_request
+from logitsieve.plan import ChainLike
 
 
 class Reply:
@@ -19,9 +19,9 @@ class Reply:
     writes the rest of the reply.
     """
 
-    def __init__(self, task: Task) -> None:
-        self._seed, self._has_logprobs = task.seed, task.top is not None
-        self._loop: Loop | None = Loop(task)
+    def __init__(self, request: GenerationRequest) -> None:
+        self._seed, self._has_logprobs = request.seed, request.top is not None
+        self._loop: GenerationLoop | None = GenerationLoop(request)
         self._unread = deque[str]()
         self._failure: BaseException | None = None
         self._text, self._tokens, self._draws = "", list[int](), list[Draw]()
@@ -48,7 +48,7 @@ class Reply:
             return False
         if loop.finish_reason:
             self._tokens, self._finish_reason = loop.tokens, loop.finish_reason
-            self._draws = [draw for draw in loop.decoder.draws[: loop.count] if draw]
+            self._draws = [draw for draw in loop.sampler.draws[: loop.count] if draw]
             self._loop = None  # Its caches can be large.
             return False
         try:
@@ -128,10 +128,9 @@ def generate(
     Returns:
         The reply. Iterate over it for the text as it comes, or read its `text`.
     """
-    return Reply(
-        make_task(
-            runner_of(model, "model"), prompt, chain, seed=seed, max_tokens=max_tokens, stop=stop,
-            avoid=avoid, schema=schema, draft=draft, negative_prompt=negative_prompt, lane=lane,
-            top=top,
-        )
+    request = make_request(
+        loaded_model(model, "model"), prompt, chain, seed=seed, max_tokens=max_tokens, stop=stop,
+        avoid=avoid, schema=schema, draft=draft, negative_prompt=negative_prompt, lane=lane,
+        top=top,
     )  # fmt: skip
+    return Reply(request)

@@ -10,19 +10,25 @@ from fastapi.staticfiles import StaticFiles
 
 from logitsieve.playground import controls, exports
 from logitsieve.playground.chains import PageChain
-from logitsieve.playground.guard import Guard
-from logitsieve.playground.launch import Launch
-from logitsieve.playground.loading import Loader
-from logitsieve.playground.messages import Export, NotReadyError, Paste, Place, TextError
+from logitsieve.playground.config import PlaygroundConfig
+from logitsieve.playground.guard import RequestGuard
+from logitsieve.playground.loading import ModelLoader
+from logitsieve.playground.messages import (
+    ExportRequest,
+    NotReadyError,
+    PasteRequest,
+    StepRequest,
+    TextError,
+)
 from logitsieve.playground.pastes import read_paste
 from logitsieve.settings.engines import PROFILES
 from logitsieve.stages.base import STAGES
 from logitsieve.support.terminal import inert
 
 
-def make_app(launch: Launch, loader: Loader) -> FastAPI:
+def make_app(config: PlaygroundConfig, loader: ModelLoader) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its pages of docs would load scripts from outside.
-    app.add_middleware(Guard)
+    app.add_middleware(RequestGuard)
     for kind in (ValueError, NotReadyError, RequestValidationError):
         app.add_exception_handler(kind, _as_message)
 
@@ -32,31 +38,31 @@ def make_app(launch: Launch, loader: Loader) -> FastAPI:
 
     @app.get("/api/catalogue")
     def catalogue() -> dict[str, Any]:
-        classes = STAGES | {cls.__name__: cls for cls in launch.stages}
+        classes = STAGES | {cls.__name__: cls for cls in config.stages}
         return {
             "stages": list(map(controls.describe, classes.values())),
             "engines": list(PROFILES),
-            "chain": launch.chain,
+            "chain": config.chain,
         }
 
     @app.post("/api/read")
-    def read(paste: Paste) -> dict[str, Any]:
-        return read_paste(paste, launch.stages, loader.model)
+    def read(paste: PasteRequest) -> dict[str, Any]:
+        return read_paste(paste, config.stages, loader.model)
 
     @app.post("/api/export")
-    def export(wanted: Export) -> dict[str, Any]:
-        chain = PageChain(wanted.chain, launch.stages, loader.model)
-        if wanted.form in ("python", "command"):
-            return exports.as_program(wanted, chain, launch, loader.writer_for(wanted.model))
-        return exports.as_settings(wanted, chain)
+    def export(export: ExportRequest) -> dict[str, Any]:
+        chain = PageChain(export.chain, config.stages, loader.model)
+        if export.form in ("python", "command"):
+            return exports.as_program(export, chain, config, loader.stepper_for(export.model))
+        return exports.as_settings(export, chain)
 
     @app.post("/api/explain")
-    def explain(place: Place) -> dict[str, Any]:
-        return loader.writer_for(place.model).explain(place)
+    def explain(asked: StepRequest) -> dict[str, Any]:
+        return loader.stepper_for(asked.model).explain(asked)
 
     @app.post("/api/step")
-    def step(place: Place) -> dict[str, Any]:
-        return loader.writer_for(place.model).step(place)
+    def step(asked: StepRequest) -> dict[str, Any]:
+        return loader.stepper_for(asked.model).step(asked)
 
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
     return app
@@ -66,8 +72,8 @@ async def _as_message(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         return JSONResponse({"error": _in_plain_words(error.errors()[0])}, 422)
     status = {NotReadyError: 503, TextError: 422}.get(type(error), 400)
-    place = {"stage": error.stage} if hasattr(error, "stage") else {}
-    return JSONResponse({"error": inert(str(error))} | place, status)
+    blamed = {"stage": error.stage} if hasattr(error, "stage") else {}
+    return JSONResponse({"error": inert(str(error))} | blamed, status)
 
 
 def _in_plain_words(mistake: dict[str, Any]) -> str:

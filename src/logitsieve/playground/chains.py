@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from logitsieve.chain import Chain, Stage, literal
-from logitsieve.core.plan import plan_for
+from logitsieve.core.arguments import check_named_ids
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining.tables import quoted
-from logitsieve.generation.limited_texts import LimitedTexts
-from logitsieve.generation.model import Runner
+from logitsieve.generation.metered_tokenizer import MeteredTokenizer
+from logitsieve.generation.model import LoadedModel
+from logitsieve.plan import plan_for
 from logitsieve.playground.messages import NotReadyError, StageError
 from logitsieve.stages.edit import Allow, LogitBias
 from logitsieve.stages.parameters import ids_of
-from logitsieve.syntax import Written, written_stages
+from logitsieve.syntax import StageCall, stage_calls
 
 WORD_TAKERS: dict[type[Stage], str] = {Allow: "ids", LogitBias: "bias"}
 """The parameters that take only ids in the library, where the page takes words too."""
@@ -24,20 +25,22 @@ _CAPTIONED = 12
 class PageChain:
     """Making one raises only if the text cannot be shown as a list of stages."""
 
-    def __init__(self, text: str, classes: Sequence[type[Stage]], model: Runner | None) -> None:
-        self._written, self._model = written_stages(text, classes), model
+    def __init__(
+        self, text: str, classes: Sequence[type[Stage]], model: LoadedModel | None
+    ) -> None:
+        self._calls, self._model = stage_calls(text, classes), model
 
     def chain(self) -> Chain:
         """It has ids for the page's words, and keeps the text that the library itself takes."""
-        return Chain(self._stage(place) for place in range(len(self._written)))
+        return Chain(self._stage(index) for index in range(len(self._calls)))
 
     def runnable(self) -> Chain:
         assert self._model is not None
-        stages, texts = [], LimitedTexts(self._model.texts)
-        for place, stage in enumerate(self.chain()):
-            with _blaming(place):
+        stages, texts = [], MeteredTokenizer(self._model.texts)
+        for index, stage in enumerate(self.chain()):
+            with _blaming(index):
                 stages.append(resolved := texts.resolve(stage))
-                plan_for(resolved).check_ids(self._model.vocabulary)
+                check_named_ids(plan_for(resolved), self._model.vocabulary, prefix="")
         return Chain(stages)
 
     def text(self) -> str:
@@ -45,19 +48,19 @@ class PageChain:
         return " | ".join(
             f"{one.cls.__name__}({', '.join(map(literal, one.bound.arguments.values()))})"
             if _words_in(one)
-            else str(self._stage(place))
-            for place, one in enumerate(self._written)
+            else str(self._stage(index))
+            for index, one in enumerate(self._calls)
         )
 
     def cards(self) -> list[dict[str, Any]]:
         """Each stage's values as chain text, even if they are out of range."""
-        return [self._card(place, one) for place, one in enumerate(self._written)]
+        return [self._card(index, one) for index, one in enumerate(self._calls)]
 
-    def _card(self, place: int, one: Written) -> dict[str, Any]:
+    def _card(self, index: int, one: StageCall) -> dict[str, Any]:
         parameters, caption = inspect.signature(one.cls).parameters, ""
         values = {name: one.bound.arguments.get(name, p.default) for name, p in parameters.items()}
         with contextlib.suppress(StageError, NotReadyError):
-            stage = self._stage(place)
+            stage = self._stage(index)
             if one.cls in WORD_TAKERS and self._model:
                 caption = _caption(getattr(stage, WORD_TAKERS[one.cls]), self._model.texts)
             if not _words_in(one):
@@ -65,9 +68,9 @@ class PageChain:
         texts = {name: literal(value) for name, value in values.items()}
         return {"name": one.cls.__name__, "values": texts, "caption": caption}
 
-    def _stage(self, place: int) -> Stage:
-        one = self._written[place]
-        with _blaming(place):
+    def _stage(self, index: int) -> Stage:
+        one = self._calls[index]
+        with _blaming(index):
             if not _words_in(one):
                 return one.cls(*one.bound.args, **one.bound.kwargs)
             if self._model is None:
@@ -80,14 +83,14 @@ class PageChain:
 
 
 @contextlib.contextmanager
-def _blaming(place: int) -> Iterator[None]:
+def _blaming(index: int) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise StageError(str(error).removeprefix("chain: "), place) from None
+        raise StageError(str(error), index) from None
 
 
-def _words_in(one: Written) -> bool:
+def _words_in(one: StageCall) -> bool:
     given = one.bound.arguments.get(WORD_TAKERS.get(one.cls, ""))
     return isinstance(given, tuple | dict) and any(isinstance(item, str) for item in given)
 

@@ -15,7 +15,7 @@ _BARS, _POINTS = 12, 240
 def charts_of(
     report: Explanation, text_of: Callable[[int], str], wanted: list[int]
 ) -> dict[str, Any]:
-    """A token's `fate` is the place of the stage that removed it, or -1 if it is kept.
+    """A token's `fate` is the index of the stage that removed it, or -1 if it is kept.
 
     Where the text went back, the mask is stage 0, and the chain's stages follow it.
     """

@@ -4,7 +4,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logitsieve.support.sites import is_from_another_site, is_own_host
+from logitsieve.server.access import Access
 
 MAX_BODY_BYTES = 256 * 1024
 
@@ -17,7 +17,7 @@ _HEADERS = {
 }
 
 
-class Guard:
+class RequestGuard:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -34,13 +34,9 @@ class Guard:
 
 def _refusal(scope: Scope) -> tuple[int, str] | None:
     headers = Headers(scope=scope)
-    if not is_own_host(headers):
-        return 403, "the playground answers only as 127.0.0.1 or localhost"
-    is_a_link = (scope["method"], scope["path"]) == ("GET", "/")
-    if is_from_another_site(headers) and not (
-        is_a_link and headers.get("sec-fetch-dest") == "document"
-    ):
-        return 403, "the playground does not answer other sites"
+    is_the_page = (scope["method"], scope["path"]) == ("GET", "/")
+    if reason := Access().refusal(headers, allows_links=is_the_page):
+        return 403, reason
     if "transfer-encoding" in headers:
         return 411, "a request must state its length"
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:

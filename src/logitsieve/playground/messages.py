@@ -13,7 +13,7 @@ Token = Annotated[int, Field(ge=0)]
 
 
 class TextError(ValueError):
-    """A fault of the prompt or the text. The page shows any other `ValueError` by the chain."""
+    """A mistake in the prompt or the text. The page shows any other `ValueError` by the chain."""
 
 
 class StageError(ValueError):
@@ -26,14 +26,14 @@ class NotReadyError(Exception):
     """The server has not got the model that the page means. The page asks what it has."""
 
 
-class Paste(BaseModel):
+class PasteRequest(BaseModel):
     text: Text
     engine: Text | None = None
     is_new: bool = False
     """The engine was chosen for an earlier text, so it gives way if this is plainly another's."""
 
 
-class Setup(BaseModel):
+class PageState(BaseModel):
     prompt: Text = ""
     negative: Text = ""
     chat: bool = False
@@ -53,17 +53,17 @@ class Setup(BaseModel):
             raise TextError(str(error)) from None
 
 
-class Export(Setup):
+class ExportRequest(PageState):
     form: Text
     """ "python", "command" or an engine's name."""
 
 
-class Place(Setup):
+class StepRequest(PageState):
     """The point after `tokens`."""
 
     token: Token | None = None
     """The one that follows, if it is already chosen."""
     masked: dict[int, Annotated[list[Token], Field(fail_fast=True)]] = {}
-    """For the places where the text went back, the tokens that it did not take there."""
+    """For the positions where the text went back, the tokens that it did not take there."""
     word: Text = ""
     """One to report on."""

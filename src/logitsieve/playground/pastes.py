@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from logitsieve.chain import Chain, Stage
-from logitsieve.core.tokenizer import named_texts
-from logitsieve.generation.limited_texts import LimitedTexts
-from logitsieve.generation.model import Runner
+from logitsieve.generation.metered_tokenizer import MeteredTokenizer
+from logitsieve.generation.model import LoadedModel
+from logitsieve.plan.queries import UnresolvedTexts
 from logitsieve.playground.chains import PageChain
-from logitsieve.playground.messages import NotReadyError, Paste, StageError
+from logitsieve.playground.messages import NotReadyError, PasteRequest, StageError
 from logitsieve.settings.auditing import Audit, audit
 from logitsieve.settings.auditing.report import Link
 from logitsieve.settings.findings import missing_from_chain, unread_in
@@ -23,7 +23,9 @@ from logitsieve.support.terminal import inert
 Json = dict[str, Any]
 
 
-def read_paste(paste: Paste, classes: Sequence[type[Stage]], model: Runner | None) -> Json:
+def read_paste(
+    paste: PasteRequest, classes: Sequence[type[Stage]], model: LoadedModel | None
+) -> Json:
     """The text is only ever read as text: no file or model that it names is opened.
 
     The answer has a `chain` if that can run, and `stages` if those can be edited.
@@ -33,12 +35,12 @@ def read_paste(paste: Paste, classes: Sequence[type[Stage]], model: Runner | Non
     return _read_settings(paste, model)
 
 
-def _read_chain(written: PageChain, model: Runner | None) -> Json:
+def _read_chain(written: PageChain, model: LoadedModel | None) -> Json:
     try:
         found: Json = {"stages": written.cards(), "chain": written.text()}
         with contextlib.suppress(NotReadyError):
             chain = written.chain()
-            if model or not named_texts(chain):
+            if model or not UnresolvedTexts(chain):
                 report = audit(written.runnable() if model else chain)
                 links = tuple(Link(str(stage), "", {}) for stage in chain)
                 found["audit"] = _shown(dataclasses.replace(report, links=links))
@@ -47,7 +49,7 @@ def _read_chain(written: PageChain, model: Runner | None) -> Json:
     return found
 
 
-def _read_settings(paste: Paste, model: Runner | None) -> Json:
+def _read_settings(paste: PasteRequest, model: LoadedModel | None) -> Json:
     engine, usual = paste.engine, None
     with contextlib.suppress(ValueError):  # They may fit several engines.
         usual = read_source(paste.text, None)
@@ -56,7 +58,7 @@ def _read_settings(paste: Paste, model: Runner | None) -> Json:
     source = usual if usual and not engine else read_source(paste.text, engine)
     if model and not any(layer.end_tokens for layer in source.layers()):
         source.end_tokens = model.end_tokens_for(is_chat=True)
-    settings = build(source, engine, None, model and LimitedTexts(model.texts))
+    settings = build(source, engine, None, model and MeteredTokenizer(model.texts))
     found = {
         "engine": engine,
         "usual_engine": usual and usual.engine,
@@ -67,7 +69,7 @@ def _read_settings(paste: Paste, model: Runner | None) -> Json:
         return found | {"error": inert(problem)}
     missing = missing_from_chain(settings.findings)
     chain = Chain(step.stage for step in provenance(settings).steps)
-    if model is None and (missing or named_texts(chain)):
+    if model is None and (missing or UnresolvedTexts(chain)):
         return found | {"error": "These settings will be read when the model is ready."}
     if missing:
         problem = f"these settings cannot all be put in a chain: {missing[0]}"

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -9,7 +10,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logitsieve.server.errors import ApiError
-from logitsieve.support.sites import LOOPBACK, is_from_another_site, is_own_host
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+# Any port, so that a forwarded one works.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,23 @@ class Access:
         with_origins = CORSMiddleware(check_key, self.origins, ["GET", "POST"], ["*"])
 
         async def check_site(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = self._refusal(Headers(scope=scope))
+            refusal = self.refusal(Headers(scope=scope))
             answer = ApiError(refusal, status=403).response() if refusal else with_origins
             await answer(scope, receive, send)
 
         return check_site
 
-    def _refusal(self, headers: Headers) -> str | None:
-        if self.host in LOOPBACK and not is_own_host(headers):
+    def refusal(self, headers: Headers, allows_links: bool = False) -> str | None:
+        """Any site that the user visits can send requests to a local server."""
+        host = headers.get("host", "")
+        if self.host in LOOPBACK and not _OWN_HOST.fullmatch(host):  # As DNS rebinding would come.
             return "this server answers only as 127.0.0.1 or localhost"
-        if is_from_another_site(headers) and not {"*", headers.get("origin")} & {*self.origins}:
-            return "this server does not answer other sites, unless --allow-origin names them"
-        return None
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site", "none")
+        is_own = site in ("none", "same-origin") and origin in (None, f"http://{host}")
+        is_link = allows_links and headers.get("sec-fetch-dest") == "document"
+        if is_own or is_link or {"*", origin} & {*self.origins}:
+            return None
+        return "this server does not answer other sites, unless serve's --allow-origin names them"
 
     def _has_key(self, headers: Headers) -> bool:
         if self.key is None:

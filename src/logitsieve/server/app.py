@@ -14,21 +14,21 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from logitsieve.generation.cache_pool import CachePool
 from logitsieve.server.access import Access
-from logitsieve.server.caches import CachePool
+from logitsieve.server.deltas import Delta, generate_deltas
 from logitsieve.server.errors import ApiError, as_api_error
-from logitsieve.server.orders import Setup, make_order
+from logitsieve.server.parsing import ServerConfig, parse_request
 from logitsieve.server.requests import ChatBody, CompletionBody
-from logitsieve.server.responses import Response
-from logitsieve.server.worker import Place, Worker
-from logitsieve.server.writing import Part, write
+from logitsieve.server.responses import ResponseBuilder
+from logitsieve.server.scheduler import QueueEntry, Scheduler
 
 MAX_BODY_BYTES = 4 * 2**20
 
 
 class Server(uvicorn.Server):
-    def __init__(self, setup: Setup, access: Access, cache_bytes: int) -> None:
-        self._setup, self._worker, self._pool = setup, Worker(), CachePool(cache_bytes)
+    def __init__(self, config: ServerConfig, access: Access, cache_bytes: int) -> None:
+        self._config, self._scheduler, self._pool = config, Scheduler(), CachePool(cache_bytes)
         self._watchers: set[asyncio.Task[None]] = set()
         super().__init__(
             uvicorn.Config(
@@ -42,18 +42,18 @@ class Server(uvicorn.Server):
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.start()
+        self._scheduler.start()
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.stop()
+        self._scheduler.stop()
         await super().shutdown(sockets)
-        await run_in_threadpool(self._worker.join)  # A model must not be freed while it runs.
+        await run_in_threadpool(self._scheduler.join)  # A model must not be freed while it runs.
 
     def _routes(self) -> FastAPI:
         app = FastAPI(openapi_url=None)  # Its pages of docs would load scripts from outside.
         app.add_exception_handler(HTTPException, _no_route)
-        name = self._setup.model.name
+        name = self._config.model.name
         card = {
             "id": name,
             "object": "model",
@@ -87,63 +87,63 @@ class Server(uvicorn.Server):
     async def _answer(
         self, request: Request, kind: type[ChatBody | CompletionBody]
     ) -> responses.Response:
-        inbox = _Inbox()
-        place = Place(inbox.put)
+        queue = _DeltaQueue()
+        entry = QueueEntry(queue.put)
         try:
             data = await _body_of(request)
-            self._worker.admit(place)
-            watcher = asyncio.create_task(self._leave_with(request, place))
+            self._scheduler.admit(entry)
+            watcher = asyncio.create_task(self._leave_with(request, entry))
             self._watchers.add(watcher)  # The event loop holds a task only weakly.
             watcher.add_done_callback(self._watchers.discard)
-            order = await run_in_threadpool(lambda: make_order(self._setup, kind.read(data)))
-            self._worker.begin(place, write(order, self._pool, inbox.put))
-            response = Response(order)
+            parsed = await run_in_threadpool(lambda: parse_request(self._config, kind.read(data)))
+            self._scheduler.begin(entry, generate_deltas(parsed, self._pool, queue.put))
+            response = ResponseBuilder(parsed)
             # A stream waits for its first part too, so that an early error has its own status.
-            parts = [await anext(inbox)]
-            if order.body.stream:
-                events = _events(response, parts[0], inbox)
+            deltas = [await anext(queue)]
+            if parsed.body.stream:
+                events = _events(response, deltas[0], queue)
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 return responses.StreamingResponse(events, 200, headers, "text/event-stream")
-            parts += [part async for part in inbox]
-            return responses.JSONResponse(response.whole(parts))
+            deltas += [delta async for delta in queue]
+            return responses.JSONResponse(response.whole(deltas))
         except Exception as error:
-            self._worker.leave(place)
+            self._scheduler.leave(entry)
             return as_api_error(error).response()
 
-    async def _leave_with(self, request: Request, place: Place) -> None:
+    async def _leave_with(self, request: Request, entry: QueueEntry) -> None:
         """This also ends once the reply has been sent."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._worker.leave(place, ApiError("the client left"))
+        self._scheduler.leave(entry, ApiError("the client left"))
 
 
-class _Inbox:
+class _DeltaQueue:
     """Carries a request's parts from the model's thread, then None or an error."""
 
     def __init__(self) -> None:
         self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
-    def put(self, item: Part | Exception | None) -> None:
+    def put(self, item: Delta | Exception | None) -> None:
         self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
-    def __aiter__(self) -> "_Inbox":
+    def __aiter__(self) -> "_DeltaQueue":
         return self
 
-    async def __anext__(self) -> Part:
-        item: Part | Exception | None = await self._queue.get()
-        if isinstance(item, Part):
+    async def __anext__(self) -> Delta:
+        item: Delta | Exception | None = await self._queue.get()
+        if isinstance(item, Delta):
             return item
         raise item or StopAsyncIteration
 
 
-async def _events(response: Response, first: Part, rest: _Inbox) -> AsyncIterator[str]:
+async def _events(response: ResponseBuilder, first: Delta, rest: _DeltaQueue) -> AsyncIterator[str]:
     def lines(chunks: Any) -> str:
         return "".join(f"data: {json.dumps(chunk, allow_nan=False)}\n\n" for chunk in chunks)
 
     try:
         yield lines(response.chunks(first))
-        async for part in rest:
-            yield lines(response.chunks(part))
+        async for delta in rest:
+            yield lines(response.chunks(delta))
         yield lines(response.last_chunks()) + "data: [DONE]\n\n"
     except Exception as error:
         yield lines([as_api_error(error).body()])

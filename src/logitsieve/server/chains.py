@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain
-from logitsieve.core.plan import plan_for
-from logitsieve.generation.limited_texts import LimitedTexts
-from logitsieve.generation.model import Runner
+from logitsieve.generation.metered_tokenizer import MeteredTokenizer
+from logitsieve.generation.model import LoadedModel
+from logitsieve.plan import plan_for
 from logitsieve.server import limits
 from logitsieve.server.errors import ApiError
 from logitsieve.settings.assembly import why_unused
@@ -17,6 +17,7 @@ from logitsieve.settings.findings import Topic
 from logitsieve.settings.profile import ANY
 from logitsieve.settings.readers.source import Format, Source
 from logitsieve.settings.settings import build, provenance
+from logitsieve.settings.values import SettingError
 from logitsieve.stages.parameters import brief
 from logitsieve.support.limits import is_over
 from logitsieve.syntax import parse
@@ -29,19 +30,19 @@ _TOLERATED = {setting.remark[1] for setting in LLAMA_CPP.settings.values() if se
 _TURNED_OFF = "this value turns it off"
 
 
-class Choice(NamedTuple):
+class ResolvedChain(NamedTuple):
     shown: Chain
     """With text where it names any."""
     chain: Chain
 
 
 def choose_chain(
-    model: Runner,
+    model: LoadedModel,
     text: str | None,
-    servers: Choice | None,
+    servers: ResolvedChain | None,
     fields: Mapping[str, Any],
     is_chat: bool,
-) -> tuple[Choice, dict[str, str]]:
+) -> tuple[ResolvedChain, dict[str, str]]:
     """The chain, and the reason for each of the fields that has no part in it."""
     sampling = {name: value for name, value in fields.items() if LLAMA_CPP.can_state(name)}
     unused = {name: _why_unknown(name) for name in fields if name not in sampling}
@@ -59,20 +60,20 @@ def _why_unknown(name: str) -> str:
     return f"this server calls it {own}" if has_it else "this server has no use for it"
 
 
-def _from_text(model: Runner, text: str) -> Choice:
+def _from_text(model: LoadedModel, text: str) -> ResolvedChain:
     if is_over(text, limits.MAX_CHAIN_BYTES):
         raise limits.exceeded("chain", limits.MAX_CHAIN_BYTES, "bytes of chain text")
     try:
         shown = parse(text)  # With no plugin's stages: those are for the server's own chain.
         _check_stages(shown, "chain")
-        return Choice(shown, LimitedTexts(model.texts).resolve(shown))
+        return ResolvedChain(shown, MeteredTokenizer(model.texts).resolve(shown))
     except (ValueError, TypeError) as error:
         raise ApiError(f"chain: {error}", "chain") from None
 
 
 def _from_fields(
-    model: Runner, fields: Mapping[str, Any], end_tokens: list[int]
-) -> tuple[Choice, dict[str, str]]:
+    model: LoadedModel, fields: Mapping[str, Any], end_tokens: list[int]
+) -> tuple[ResolvedChain, dict[str, str]]:
     sizes = {name: len(json.dumps(value)) for name, value in fields.items()}
     if sum(sizes.values()) > limits.MAX_SAMPLING_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
@@ -80,10 +81,9 @@ def _from_fields(
     _check_biases(fields.get("logit_bias"), model.vocabulary)
     source = Source(Format.REQUEST, entries=_ALL_OFF | dict(fields), end_tokens=end_tokens)
     try:
-        settings = build(source, LLAMA_CPP.name, None, LimitedTexts(model.texts))
-    except ValueError as error:
-        name = str(error).partition(" ")[0]
-        raise ApiError(str(error), name if name in fields else None) from None
+        settings = build(source, LLAMA_CPP.name, None, MeteredTokenizer(model.texts))
+    except SettingError as error:
+        raise ApiError(str(error), error.setting if error.setting in fields else None) from None
     _check_stages(settings.partial_chain, "samplers")
     unused = {}
     for finding in settings.findings:
@@ -101,7 +101,9 @@ def _from_fields(
         why = why_unused(LLAMA_CPP, settings.values, name)
         if why not in (None, _TURNED_OFF) and fields[name] not in ({}, []):
             unused[name] = str(why)
-    return Choice(Chain(step.stage for step in steps), settings.chain), dict(sorted(unused.items()))
+    return ResolvedChain(Chain(step.stage for step in steps), settings.chain), dict(
+        sorted(unused.items())
+    )
 
 
 def _check_stages(chain: Chain, param: str) -> None:
@@ -111,10 +113,10 @@ def _check_stages(chain: Chain, param: str) -> None:
 
 def check_mixture(chain: Chain) -> None:
     """For `logprobs`, the chain runs once for each way in which its XTC stages can fire."""
-    coins = sum(0 < chance < 1 for chance in plan_for(chain).chances)
-    if len(chain) * 2**coins > limits.MAX_MIXTURE_STAGES:
-        most = limits.MAX_MIXTURE_STAGES // 2**coins
-        raise limits.exceeded("logprobs", most, f"stages if it has logprobs and {coins} XTC stages")
+    gates = sum(0 < chance < 1 for chance in plan_for(chain).chances)
+    if len(chain) * 2**gates > limits.MAX_MIXTURE_STAGES:
+        most = limits.MAX_MIXTURE_STAGES // 2**gates
+        raise limits.exceeded("logprobs", most, f"stages if it has logprobs and {gates} XTC stages")
 
 
 def _check_biases(biases: Any, vocabulary: int) -> None:

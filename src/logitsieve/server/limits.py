@@ -1,5 +1,13 @@
-"""What one request may ask for. They are below the library's limits, since others wait on it."""
+"""What one request may ask for. The limits are below the library's, since others wait on it."""
 
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from logitsieve.generation.grammar import schema_rules
 from logitsieve.server.errors import ApiError
 
 MAX_CHOICES = 128
@@ -19,3 +27,27 @@ def check_strings(param: str, given: str | list[str] | None, limit: int) -> None
     strings = given if isinstance(given, list) else []
     if len(strings) > limit or sum(map(len, strings)) > MAX_STRINGS_LENGTH:
         raise exceeded(param, limit, f"strings here, with {MAX_STRINGS_LENGTH:,} characters in all")
+
+
+_PROGRAM = "import sys, llguidance; llguidance.LLMatcher.validate_grammar(sys.stdin.read())"
+
+
+def check_schema(schema: Mapping[str, Any]) -> None:
+    """Compile it first in a process that can be ended: llguidance itself cannot be stopped."""
+    if len(json.dumps(schema, ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+        raise exceeded("response_format", MAX_SCHEMA_BYTES, "bytes of schema")
+    _compile(schema_rules(schema))
+
+
+@functools.lru_cache(64)  # An app sends the same few schemas again and again.
+def _compile(rules: str) -> None:
+    command, seconds = (
+        [sys.executable, "-P", "-X", "utf8", "-c", _PROGRAM],
+        MAX_SCHEMA_SECONDS,
+    )
+    try:
+        child = subprocess.run(command, input=rules.encode(), capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise exceeded("response_format", seconds, "seconds to compile its schema") from None
+    if child.returncode < 0:  # Other failures are left to the real compiler, which names them.
+        raise ValueError("the schema cannot be used: llguidance crashed while compiling it")

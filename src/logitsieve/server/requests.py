@@ -36,14 +36,14 @@ class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class _Part(_Body):
+class _ContentPart(_Body):
     type: str
     text: str | None = None
 
 
 class _Message(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | _List[_Part] | None = None
+    content: str | _List[_ContentPart] | None = None
     name: str | None = None
 
     def plain(self, param: str) -> dict[str, str]:

@@ -5,79 +5,79 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from logitsieve.server.orders import Order
+from logitsieve.server.deltas import Delta, TokenLogprob, TokenLogprobs
+from logitsieve.server.parsing import ParsedRequest
 from logitsieve.server.requests import ChatBody, CompletionBody
-from logitsieve.server.writing import Part, Scored, Token
 
 Json = dict[str, Any]
 
 
-class Response:
-    def __init__(self, order: Order) -> None:
-        self._order, self._is_chat = order, isinstance(order.body, ChatBody)
-        self._echoes = isinstance(order.body, CompletionBody) and bool(order.body.echo)
-        options = order.body.stream_options
+class ResponseBuilder:
+    def __init__(self, parsed: ParsedRequest) -> None:
+        self._parsed, self._is_chat = parsed, isinstance(parsed.body, ChatBody)
+        self._echoes = isinstance(parsed.body, CompletionBody) and bool(parsed.body.echo)
+        options = parsed.body.stream_options
         self._has_usage = bool(options and options.include_usage)
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": order.tasks[0].model.name,
+            "model": parsed.requests[0].model.name,
         }
         if self._is_chat:
-            self._head["object"] = "chat.completion" + ".chunk" * bool(order.body.stream)
+            self._head["object"] = "chat.completion" + ".chunk" * bool(parsed.body.stream)
         self._cached: dict[int, int] = {}
         """For each choice that has begun."""
         self._tokens = 0
 
-    def whole(self, parts: list[Part]) -> Json:
+    def whole(self, deltas: list[Delta]) -> Json:
         choices = []
-        for part in parts:
-            text = self._take(part)
+        for delta in deltas:
+            text = self._take(delta)
             message = {"role": "assistant", "content": text, "refusal": None}
             content: Json = {"message": message} if self._is_chat else {"text": text}
-            choices.append(self._choice(part, content, self._logprobs(part), True))
-        return self._head | {"choices": choices, "usage": self._usage()} | self._account()
+            choices.append(self._choice(delta, content, self._logprobs(delta), True))
+        return self._head | {"choices": choices, "usage": self._usage()} | self._metadata()
 
-    def chunks(self, part: Part) -> Iterator[Json]:
-        is_first, head = part.choice not in self._cached, self._head.copy()
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        is_first, head = delta.choice not in self._cached, self._head.copy()
         head |= {"usage": None} if self._has_usage else {}
-        text, logprobs, choices = self._take(part), self._logprobs(part), []
+        text, logprobs, choices = self._take(delta), self._logprobs(delta), []
         if not self._is_chat:
-            choices.append(self._choice(part, {"text": text}, logprobs, True))
+            choices.append(self._choice(delta, {"text": text}, logprobs, True))
         else:
             if is_first:
                 opening = {"role": "assistant", "content": ""}
-                choices.append(self._choice(part, {"delta": opening}, None, False))
-            if text or part.scored:
-                choices.append(self._choice(part, {"delta": {"content": text}}, logprobs, False))
-            if part.finish_reason:
-                choices.append(self._choice(part, {"delta": {}}, None, True))
+                choices.append(self._choice(delta, {"delta": opening}, None, False))
+            if text or delta.scored:
+                choices.append(self._choice(delta, {"delta": {"content": text}}, logprobs, False))
+            if delta.finish_reason:
+                choices.append(self._choice(delta, {"delta": {}}, None, True))
         for choice in choices:
             is_an_edge = (is_first and choice is choices[0]) or choice["finish_reason"]
-            yield head | {"choices": [choice]} | (self._account() if is_an_edge else {})
+            yield head | {"choices": [choice]} | (self._metadata() if is_an_edge else {})
 
     def last_chunks(self) -> Iterator[Json]:
         if self._has_usage:
-            yield self._head | {"choices": [], "usage": self._usage()} | self._account()
+            yield self._head | {"choices": [], "usage": self._usage()} | self._metadata()
 
-    def _take(self, part: Part) -> str:
-        echoes = self._echoes and part.choice not in self._cached
-        self._cached[part.choice] = part.cached_tokens
-        self._tokens += part.tokens
-        return self._order.prompt_texts[part.choice] * echoes + part.text
+    def _take(self, delta: Delta) -> str:
+        echoes = self._echoes and delta.choice not in self._cached
+        self._cached[delta.choice] = delta.cached_tokens
+        self._tokens += delta.tokens
+        return self._parsed.prompt_texts[delta.choice] * echoes + delta.text
 
-    def _account(self) -> Json:
-        return {"logitsieve": self._order.account}
+    def _metadata(self) -> Json:
+        return {"logitsieve": self._parsed.metadata}
 
-    def _choice(self, part: Part, content: Json, logprobs: Json | None, may_end: bool) -> Json:
-        reason = part.finish_reason if may_end else None
-        return {"index": part.choice, **content, "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, delta: Delta, content: Json, logprobs: Json | None, may_end: bool) -> Json:
+        reason = delta.finish_reason if may_end else None
+        return {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = [index for index, task in enumerate(self._order.tasks) if task.lane == 0]
-        prompt = sum(len(self._order.tasks[index].prompts[0]) for index in firsts)
+        firsts = [index for index, request in enumerate(self._parsed.requests) if request.lane == 0]
+        prompt = sum(len(self._parsed.requests[index].prompts[0]) for index in firsts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._tokens,
@@ -85,30 +85,30 @@ class Response:
             "prompt_tokens_details": {"cached_tokens": sum(map(self._cached.__getitem__, firsts))},
         }
 
-    def _logprobs(self, part: Part) -> Json | None:
-        if part.scored is None:
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if delta.scored is None:
             return None
         if self._is_chat:
-            return {"content": list(map(_chat_entry, part.scored)), "refusal": None}
-        start = len(self._order.prompt_texts[part.choice])
+            return {"content": list(map(_chat_entry, delta.scored)), "refusal": None}
+        start = len(self._parsed.prompt_texts[delta.choice])
         return {
-            "tokens": [_text(one.token) for one in part.scored],
-            "token_logprobs": [one.token.logprob for one in part.scored],
+            "tokens": [_text(one.token) for one in delta.scored],
+            "token_logprobs": [one.token.logprob for one in delta.scored],
             "top_logprobs": [
                 {_text(token): token.logprob for token in [*one.alternatives, one.token]}
-                for one in part.scored
+                for one in delta.scored
             ],
-            "text_offset": [start + one.offset for one in part.scored],
+            "text_offset": [start + one.offset for one in delta.scored],
         }
 
 
-def _text(token: Token) -> str:
+def _text(token: TokenLogprob) -> str:
     return token.data.decode(errors="backslashreplace")
 
 
-def _entry(token: Token) -> Json:
+def _entry(token: TokenLogprob) -> Json:
     return {"token": _text(token), "logprob": token.logprob, "bytes": list(token.data)}
 
 
-def _chat_entry(scored: Scored) -> Json:
+def _chat_entry(scored: TokenLogprobs) -> Json:
     return _entry(scored.token) | {"top_logprobs": list(map(_entry, scored.alternatives))}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from logitsieve.settings.profile import Mode, Profile, Range, Slot
 from logitsieve.settings.rules import RULES, Assembly
+from logitsieve.settings.values import SettingError
 from logitsieve.stages.base import Builtin
 
 
@@ -73,7 +74,7 @@ def assemble(at: Assembly) -> list[EngineStage]:
             try:
                 stage = slot.stage(**parameters)
             except ValueError as error:
-                raise ValueError(f"{slot.setting} is out of range: {error}") from None
+                raise SettingError(slot.setting, f"is out of range: {error}") from None
             sources = tuple(slot.takes.values() or slot.when or mode.when)
             resolved = stage.resolved(at.texts) if at.texts else stage
             steps.append(EngineStage(stage, resolved, sources))

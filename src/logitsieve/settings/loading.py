@@ -13,7 +13,7 @@ from logitsieve.settings.findings import Topic
 from logitsieve.settings.profile import family_of
 from logitsieve.settings.readers import documents, formats, gguf, python
 from logitsieve.settings.readers.recognition import UndecidedError
-from logitsieve.settings.readers.source import Format, Source, Wanted
+from logitsieve.settings.readers.source import Format, ReadOptions, Source
 from logitsieve.settings.settings import Settings, build, provenance
 from logitsieve.support.limits import MAX_SETTINGS_BYTES, is_over
 from logitsieve.syntax import looks_like_chain
@@ -119,7 +119,7 @@ def read_source(
 ) -> Source:
     if not isinstance(pick, str | None):
         raise TypeError(f"pick must be a name, not {pick!r:.80}")
-    wanted = Wanted(None if engine is None else profile_of(engine).family, pick)
+    wanted = ReadOptions(None if engine is None else profile_of(engine).family, pick)
     if isinstance(source, Mapping):
         found = documents.read(source, wanted)
     elif not isinstance(source, str):

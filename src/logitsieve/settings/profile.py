@@ -61,7 +61,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Slot:
-    """A place for a stage in an engine's order."""
+    """A position for a stage in an engine's order."""
 
     stage: type[Builtin]
     takes: Mapping[str, str]

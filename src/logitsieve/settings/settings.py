@@ -194,7 +194,7 @@ def _built(at: Assembly, source: Source, is_named: bool, base: Settings | None) 
         unseen=tuple(name for name in (*values, *profile.unmodelled) if name in unseen),
         out_of_reach=names.out_of_reach(profile, source),
         spelling=Spelling(
-            place=source.place,
+            parent_key=source.parent_key,
             is_python=source.is_python or is_for_generate,
             written=names.as_written(profile, source),
             inherited=(*inherited, *sorted(unseen), *_unmodelled_in(profile, base)),

@@ -16,6 +16,17 @@ from logitsieve.syntax import closest
 MAX_BREAKERS = 64
 
 
+class SettingError(ValueError):
+    """A value that a setting cannot have."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(setting, problem)
+        self.setting = setting
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class _WrongFormError(Exception):
     """Its argument completes the sentence "it must be ..."."""
 
@@ -143,7 +154,7 @@ def _checked(name: str, value: Any, form: Callable[[Any], Any]) -> Any:
     try:
         return form(value)
     except _WrongFormError as error:
-        raise ValueError(f"{name} must be {error}, not {brief(value)}") from None
+        raise SettingError(name, f"must be {error}, not {brief(value)}") from None
 
 
 def clean(
@@ -166,7 +177,7 @@ def clean(
             for token, amount in value
         ]
     if name == "dry_sequence_breakers" and len(value) > MAX_BREAKERS:
-        raise ValueError(f"{name} holds {len(value)} strings; the limit is {MAX_BREAKERS}")
+        raise SettingError(name, f"holds {len(value)} strings; the limit is {MAX_BREAKERS}")
     if isinstance(value, list | bool | str):
         return value
     if not setting.honoured.holds(value):
@@ -174,7 +185,7 @@ def clean(
         findings.append(Finding(Topic.OUT_OF_RANGE, name, message))
         return None
     if not setting.valid.holds(value):
-        raise ValueError(f"{name} must be {setting.valid} in {profile.name}, not {value}")
+        raise SettingError(name, f"must be {setting.valid} in {profile.name}, not {value}")
     return _clamped(profile, name, value, setting.clamp, findings)
 
 
@@ -198,9 +209,9 @@ def _sampler_names(
     by_letter = isinstance(value, str)
     items = value if by_letter else _checked(order.setting, value, _texts)
     if len(items) > MAX_STAGES:
-        raise ValueError(f"{order.setting} has {len(items):,} entries; the limit is {MAX_STAGES}")
+        raise SettingError(order.setting, f"has {len(items):,} entries; the limit is {MAX_STAGES}")
     if order.sorts and not items:
-        raise ValueError(f"{order.setting} must name at least one stage")
+        raise SettingError(order.setting, "must name at least one stage")
     spellings = {
         spelling: name
         for name, (letter, *aliases) in profile.sampler_names.items()

@@ -22,7 +22,7 @@ _NO_INFINITY = -1e30
 class Spelling(TypedDict):
     """How a change is made to some source."""
 
-    place: str
+    parent_key: str
     """The flag or key inside which it goes."""
     is_python: bool
     written: dict[str, str]
@@ -31,7 +31,7 @@ class Spelling(TypedDict):
     """Settings that may have a value beneath the source, so that removing them is not enough."""
 
 
-PLAIN = Spelling(place="", is_python=False, written={}, inherited=())
+PLAIN = Spelling(parent_key="", is_python=False, written={}, inherited=())
 _OF_OPENAI = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 
 
@@ -78,16 +78,18 @@ def spell_changes(
 
 
 def _argument(profile: Profile, name: str, value: Any, spelling: Spelling) -> str:
-    place, alias = spelling["place"], spelling["written"].get(name)
-    if place == "extra_body" and name in _OF_OPENAI:  # OpenAI's client has arguments for these.
-        place = ""
+    parent_key, alias = spelling["parent_key"], spelling["written"].get(name)
+    if (
+        parent_key == "extra_body" and name in _OF_OPENAI
+    ):  # OpenAI's client has arguments for these.
+        parent_key = ""
     if spelling["is_python"]:
         # transformers refuses an empty list, and takes None to turn the model's value off.
         value = None if value == [] and profile.family == "transformers" else value
-        line = f'"{alias or name}": {value!r}' if place else f"{alias or name}={value!r}"
+        line = f'"{alias or name}": {value!r}' if parent_key else f"{alias or name}={value!r}"
     else:
         line = _field(profile, name, value, alias)
-    return f"{line}  (inside {place})" if place else line
+    return f"{line}  (inside {parent_key})" if parent_key else line
 
 
 def _field(profile: Profile, name: str, value: Any, alias: str | None = None) -> str:

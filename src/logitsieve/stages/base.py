@@ -112,7 +112,7 @@ class Builtin(Stage, Versioned):
         return tuple(sequences)
 
 
-class Cut(Builtin):
+class Truncation(Builtin):
     """A stage that removes tokens and leaves the other logits as they are."""
 
     @abstractmethod
@@ -135,18 +135,18 @@ class Feedback(Builtin):
     """A stage with one number of state, which moves once for each accepted token."""
 
     learns_from_output: ClassVar[bool]
-    """Whether `advance` wants the token's probability after this stage, or before it."""
+    """Whether `update` wants the token's probability after this stage, or before it."""
 
     @property
     @abstractmethod
-    def start(self) -> float: ...
+    def initial_state(self) -> float: ...
 
     @abstractmethod
-    def advance(self, state: float, logprob: float) -> float:
+    def update(self, state: float, logprob: float) -> float:
         """The state after a token with this log-probability is accepted."""
 
     def current(self, context: Context) -> float:
-        return self.start if context.state is None else context.state
+        return self.initial_state if context.state is None else context.state
 
 
 STAGES: dict[str, type[Builtin]] = {}

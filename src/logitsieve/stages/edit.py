@@ -9,7 +9,16 @@ import numpy as np
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import BANS, MOVES_TOP, Builtin, Traits, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op, Rule
-from logitsieve.stages.parameters import Biases, Count, Flag, Number, Phrase, Phrases, Sees, Tokens
+from logitsieve.stages.parameters import (
+    Biases,
+    Count,
+    Flag,
+    HistoryScope,
+    Number,
+    Phrase,
+    Phrases,
+    Tokens,
+)
 from logitsieve.stages.rowmath import LARGEST, affine, log_softmax, replaced
 
 __all__ = ["Allow", "Ban", "Guidance", "LogitBias"]
@@ -80,7 +89,7 @@ class Ban(Builtin):
     ids: Phrases
     until: Annotated[int | None, Count(0, optional=True)] = None
     _: KW_ONLY
-    history: Sees = "all"
+    history: HistoryScope = "all"
     count_prompt: Flag = False
 
     _traits = BANS

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Cut, Selection, builtin
+from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Selection, Truncation, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import (
@@ -26,7 +26,7 @@ __all__ = ["Eta", "TopH", "Typical"]
 
 
 @builtin
-class Typical(Cut):
+class Typical(Truncation):
     """Keep the tokens whose surprise is nearest the entropy, until they hold `mass`.
 
     A token's surprise is `-log p`. The likeliest token can be removed. From Meister et al.,
@@ -111,7 +111,7 @@ class Eta(Threshold):
 
 
 @builtin
-class TopH(Cut):
+class TopH(Truncation):
     """Of the best `candidates`, keep the most whose `-p log p` sum to at most `h` of the total.
 
     Tokens are taken from the likeliest down, and equal logits rank by lower id. This is

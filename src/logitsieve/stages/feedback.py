@@ -50,10 +50,10 @@ class Mirostat(Feedback):
     learns_from_output = True
 
     @property
-    def start(self) -> float:
+    def initial_state(self) -> float:
         return min(2 * self.tau, LARGEST)
 
-    def advance(self, state: float, logprob: float) -> float:
+    def update(self, state: float, logprob: float) -> float:
         surprise = min(-logprob / math.log(2), LARGEST)
         return max(-LARGEST, min(state - self.eta * (surprise - self.tau), LARGEST))
 
@@ -70,9 +70,8 @@ class Mirostat(Feedback):
         return f"mu {self.current(context):.4g}"
 
     def lower(self) -> list[Op]:
-        if self.version == 1:
-            return [Op(Kind.PREFIX, Rule.MIROSTAT_1)]
-        return [Op(Kind.FLOOR, Rule.MIROSTAT_2)]
+        op = Op(Kind.FLOOR, Rule.MIROSTAT_2, self.tau, self.eta)
+        return [op._replace(kind=Kind.PREFIX, rule=Rule.MIROSTAT_1) if self.version == 1 else op]
 
 
 def _zipf_count(ranked: Floats, mu: float, vocabulary: int) -> int:
@@ -116,10 +115,10 @@ class AdaptiveP(Feedback):
     learns_from_output = False
 
     @property
-    def start(self) -> float:
+    def initial_state(self) -> float:
         return self.target
 
-    def advance(self, state: float, logprob: float) -> float:
+    def update(self, state: float, logprob: float) -> float:
         return self.decay * state + (1 - self.decay) * math.exp(logprob)
 
     def _aim(self, context: Context) -> float:
@@ -133,4 +132,4 @@ class AdaptiveP(Feedback):
         return f"aim {self._aim(context):.4g}"
 
     def lower(self) -> list[Op]:
-        return [Op(Kind.CURVE, Rule.ADAPTIVE_P, self.target)]
+        return [Op(Kind.CURVE, Rule.ADAPTIVE_P, self.target, self.decay)]

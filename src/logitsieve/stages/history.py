@@ -13,7 +13,7 @@ import numpy as np
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.stages.base import BANS, MOVES_TOP, Builtin, Vocabulary, builtin
 from logitsieve.stages.op import Kind, Op, Rule
-from logitsieve.stages.parameters import Count, Exempt, Number, Phrases, Sees, Window
+from logitsieve.stages.parameters import Count, Exempt, HistoryScope, Number, Phrases, Window
 from logitsieve.stages.rowmath import affine, replaced
 
 __all__ = ["DRY", "FrequencyPenalty", "NoRepeatNGram", "PresencePenalty", "RepetitionPenalty"]
@@ -23,7 +23,7 @@ LOG_FLOAT32_MAX = 88.7228391
 LONGER_THAN_ANY_HISTORY = 2**40
 
 
-class Historical(Builtin):
+class HistoryDependent(Builtin):
     window: int | None
     history: str
 
@@ -43,7 +43,7 @@ class Historical(Builtin):
         return [Op(Kind.EDIT, rule, window=window, sees_prompt=self.history == "all", **fields)]
 
 
-class Penalty(Historical):
+class Penalty(HistoryDependent):
     exempt: Exempt
 
     def _counts(self, context: Context) -> tuple[Ids, Ids]:
@@ -86,7 +86,7 @@ class RepetitionPenalty(Penalty):
     r: Annotated[float, Number(0, above_low=True, usual=1.1)]
     window: Window = None
     _: KW_ONLY
-    history: Sees = "all"
+    history: HistoryScope = "all"
     exempt: Exempt = ()
     slope: Annotated[float, Number(0)] = 1.0
     decay: Annotated[int, Count(0, stands_alone=False)] = 0
@@ -163,7 +163,7 @@ class FrequencyPenalty(Penalty):
     f: Annotated[float, Number(usual=0.2)]
     window: Window = None
     _: KW_ONLY
-    history: Sees = "generated"
+    history: HistoryScope = "generated"
     exempt: Exempt = ()
 
     _traits = MOVES_TOP
@@ -196,7 +196,7 @@ class PresencePenalty(Penalty):
     p: Annotated[float, Number(usual=0.5)]
     window: Window = None
     _: KW_ONLY
-    history: Sees = "generated"
+    history: HistoryScope = "generated"
     exempt: Exempt = ()
 
     _traits = MOVES_TOP
@@ -210,7 +210,7 @@ class PresencePenalty(Penalty):
 
 
 @builtin
-class DRY(Historical):
+class DRY(HistoryDependent):
     """Don't repeat yourself: penalise a token that would extend a repeat of earlier text.
 
     If the last L tokens occurred before, the logit of the token that followed them loses
@@ -238,7 +238,7 @@ class DRY(Historical):
     _: KW_ONLY
     breakers: Phrases = ()
     window: Window = None
-    history: Sees = "all"
+    history: HistoryScope = "all"
 
     _traits = MOVES_TOP
 
@@ -280,7 +280,7 @@ class DRY(Historical):
 
 
 @builtin
-class NoRepeatNGram(Historical):
+class NoRepeatNGram(HistoryDependent):
     """Ban every token that would complete a run of `n` tokens which has occurred before.
 
     The rule is transformers' `no_repeat_ngram_size`.
@@ -298,7 +298,7 @@ class NoRepeatNGram(Historical):
     n: Annotated[int, Count(1, usual=3)]
     _: KW_ONLY
     window: Window = None
-    history: Sees = "all"
+    history: HistoryScope = "all"
 
     _traits = BANS
 

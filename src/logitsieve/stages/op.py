@@ -61,7 +61,7 @@ class Op(NamedTuple):
     keep_ties: bool = False
     strict: bool = False
     chance: float = 1.0
-    """How often the op runs, decided by the stage's coin."""
+    """How often the op runs, decided by the stage's random gate."""
     window: int = -1
     """How many of the latest tokens a history op sees; -1 is all of them."""
     sees_prompt: bool = True

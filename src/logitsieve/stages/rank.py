@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from logitsieve.chain import Context, Floats
-from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Builtin, Cut, Selection, builtin
+from logitsieve.stages.base import KEEPS_TOP, MOVES_TOP, Builtin, Selection, Truncation, builtin
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.parameters import Count, Exempt, Flag, MinKeep, Number, Ties
 from logitsieve.stages.rowmath import ranking, shortest_prefix, softmax
@@ -18,7 +18,7 @@ FLAT_CURVE = 1e-6
 
 
 @builtin
-class Greedy(Cut):
+class Greedy(Truncation):
     """Keep only the top token, the lowest id among equals.
 
     Examples:
@@ -36,7 +36,7 @@ class Greedy(Cut):
 
 
 @builtin
-class TopK(Cut):
+class TopK(Truncation):
     """Keep the `k` likeliest tokens.
 
     From Fan et al., "Hierarchical Neural Story Generation", arXiv 1805.04833.
@@ -68,7 +68,7 @@ class TopK(Cut):
 
 
 @builtin
-class TopP(Cut):
+class TopP(Truncation):
     """Keep the fewest likeliest tokens whose probabilities sum to at least `p`.
 
     From Holtzman et al., "The Curious Case of Neural Text Degeneration", arXiv 1904.09751.
@@ -108,7 +108,7 @@ class TopP(Cut):
 
 
 @builtin
-class TailFree(Cut):
+class TailFree(Truncation):
     """Cut where the curve of sorted probabilities has done the share `z` of its bending.
 
     Each rank is weighted by the absolute second difference of the sorted probabilities. The tokens
@@ -135,10 +135,12 @@ class TailFree(Cut):
         order = ranking(x)
         if len(x) <= 2 or self.z == 1:
             return order
-        bends = np.abs(np.diff(softmax(x)[order], n=2))
-        running = np.cumsum(bends if bends.sum() > FLAT_CURVE else np.ones_like(bends))
-        place = max(int(np.searchsorted(running / running[-1], self.z, "right")), self.min_keep)
-        return order[:place] if place < len(bends) else order
+        curvatures = np.abs(np.diff(softmax(x)[order], n=2))
+        running = np.cumsum(
+            curvatures if curvatures.sum() > FLAT_CURVE else np.ones_like(curvatures)
+        )
+        count = max(int(np.searchsorted(running / running[-1], self.z, "right")), self.min_keep)
+        return order[:count] if count < len(curvatures) else order
 
     def lower(self) -> list[Op]:
         return (
@@ -178,10 +180,10 @@ class XTC(Builtin):
 
     _traits = MOVES_TOP
     _added_later = ("ties",)
-    _tosses_coin = True
+    _has_gate = True
 
     def apply(self, logits: Floats, context: Context) -> Floats:
-        """What happens when the coin fires. The backend tosses it."""
+        """What happens when its random gate is open. The backend draws that."""
         alive = logits > -np.inf
         p = softmax(logits)
         group = np.flatnonzero(alive & (p > self.threshold if self.strict else p >= self.threshold))

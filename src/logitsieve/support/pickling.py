@@ -70,7 +70,7 @@ def _moved_class(classes: dict[str, str], name: str) -> Any:
     return getattr(importlib.import_module(classes[name]), name)
 
 
-class Transcript:
+class Transcript:  # Its name is in stored pickles.
     """Stands in for a row of a format 1 sampler. Unpickling fills in these attributes."""
 
     state: tuple[float, ...]

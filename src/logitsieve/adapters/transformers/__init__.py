@@ -5,7 +5,7 @@ output = generate(model, "TopP(0.9)", seed=7, **inputs)
 ```
 """
 
-from logitsieve.adapters.transformers.call import generate
+from logitsieve.adapters.transformers.generate_call import generate
 from logitsieve.adapters.transformers.processor import ChainProcessor as ChainProcessor
 from logitsieve.adapters.transformers.processor import generate_kwargs
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitsieve.adapters._tracker import Tracker
-from logitsieve.adapters.transformers.loop import DecodingLoop, own_loop_error
+from logitsieve.adapters._tracker import TokenTracker
+from logitsieve.adapters.transformers.loop_frames import DecodingLoop, own_loop_error
 from logitsieve.adapters.transformers.options import token_ids, torch
 from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array
-from logitsieve.core.faults import RowError, row_error
+from logitsieve.core.errors import RowError, row_error
 from logitsieve.sampler import Sampler
 
 Negative = Callable[[Any], Any]
@@ -24,7 +24,7 @@ _TOO_LATE = (
 )
 
 
-class Forcing:
+class OneHotScores:
     """Makes new scores in which only the tokens drawn are finite. `output_logits` holds the old."""
 
     def __init__(self) -> None:
@@ -52,17 +52,21 @@ class _Step(NamedTuple):
     """By row. One counts only if the row has not finished, and the step is not a rejected draft."""
 
 
-class Decoding:
+class LoopSampler:
     """Draws for a logits processor, and is the stopping criterion that sees what was written.
 
     Only the loop's list of stopping criteria holds it, so no other call can meet its state.
     """
 
     def __init__(
-        self, processor: object, loop: DecodingLoop, tracker: Tracker, negative: Negative | None
+        self,
+        processor: object,
+        loop: DecodingLoop,
+        tracker: TokenTracker,
+        negative: Negative | None,
     ) -> None:
         self.processor, self._model = processor, loop.model
-        self._tracker, self._negative, self._force = tracker, negative, Forcing()
+        self._tracker, self._negative, self._force = tracker, negative, OneHotScores()
         config = loop.config
         self._ends = token_ids(config.eos_token_id)
         self._pad = next(iter(token_ids(config.pad_token_id) + self._ends), None)

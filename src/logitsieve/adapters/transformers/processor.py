@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from logitsieve.adapters._tracker import Tracker
+from logitsieve.adapters._tracker import TokenTracker
 from logitsieve.adapters.transformers import prompts
-from logitsieve.adapters.transformers.decoding import Decoding, Forcing, Negative
-from logitsieve.adapters.transformers.loop import DecodingLoop, current_loop
+from logitsieve.adapters.transformers.decoding import LoopSampler, Negative, OneHotScores
+from logitsieve.adapters.transformers.loop_frames import DecodingLoop, current_loop
 from logitsieve.adapters.transformers.options import NEUTRAL, check_config, known, transformers
 from logitsieve.chain import Ids
 from logitsieve.core.arrays import to_numpy
-from logitsieve.core.plan import plan_for
+from logitsieve.plan import plan_for
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import BackendName, Chains, OnInvalid
 
@@ -68,25 +68,25 @@ class ChainProcessor:
         chains = self._chain if isinstance(self._chain, list) else [self._chain]
         self._plans = [plan_for(one) for one in chains]
         self._mask, self._negative = attention_mask, negative
-        self._force = Forcing()
-        self._tracker: Tracker | None = None
+        self._force = OneHotScores()
+        self._tracker: TokenTracker | None = None
         """The text of a loop that is not transformers'."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if (loop := current_loop()) is None:
             return self._draw_for_other_loop(input_ids, scores)
         for criterion in loop.stopping_criteria:
-            if isinstance(criterion, Decoding):
+            if isinstance(criterion, LoopSampler):
                 if criterion.processor is not self:
                     raise ValueError("two of logitsieve's logits processors draw: give only one")
                 return criterion.draw(input_ids, scores)
         return self._start(loop, input_ids.numpy(force=True), scores).draw(input_ids, scores)
 
-    def _start(self, loop: DecodingLoop, ids: Ids, scores: Any) -> Decoding:
+    def _start(self, loop: DecodingLoop, ids: Ids, scores: Any) -> LoopSampler:
         self._check(loop, len(ids))
         real = prompts.real_tokens(loop, ids, any(plan.reads_history for plan in self._plans))
         sampler = self._new_sampler(prompts.history_of(ids, real, scores), "flag")
-        decoding = Decoding(self, loop, Tracker(sampler, ids), self._negative)
+        decoding = LoopSampler(self, loop, TokenTracker(sampler, ids), self._negative)
         loop.stopping_criteria.insert(0, decoding)
         if loop.logits_processor[-1] is not self:
             loop.logits_processor.append(decoding.check_later_processors)
@@ -115,7 +115,7 @@ class ChainProcessor:
                     "give each batch its own generate_kwargs"
                 )
             prompt = prompts.history_of(ids, real, scores)
-            tracker = Tracker(self._new_sampler(prompt, "raise"), ids)
+            tracker = TokenTracker(self._new_sampler(prompt, "raise"), ids)
         negative = self._negative and self._negative(input_ids[:, tracker.prompt_length :])
         tokens, self._tracker = tracker.draw(scores, negative=negative), tracker
         return self._force(tokens, scores)

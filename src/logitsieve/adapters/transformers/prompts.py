@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.adapters.transformers.loop import DecodingLoop
+from logitsieve.adapters.transformers.loop_frames import DecodingLoop
 from logitsieve.adapters.transformers.options import token_ids, torch
 from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array, to_numpy

@@ -4,12 +4,13 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
-from logitsieve.adapters.vllm.ending import stop_token, unbanned_token
+from logitsieve.adapters.vllm.no_token import stop_token, unbanned_token
 from logitsieve.chain import Chain
 from logitsieve.core import arguments
-from logitsieve.core.plan import Plan, plan_for
-from logitsieve.core.tokenizer import TokenTexts, named_texts
-from logitsieve.stages.history import DRY
+from logitsieve.core.arguments import check_named_ids
+from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.plan import Plan, plan_for
+from logitsieve.plan.queries import UnresolvedTexts
 from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK, MAX_VOCABULARY
 from logitsieve.syntax import parse
@@ -52,10 +53,10 @@ class Engine:
         return TokenTexts(tokenizer)
 
     def _resolve(self, chain: Chain) -> Chain:
-        breakers = named_texts(stage for stage in chain if isinstance(stage, DRY))
-        if len(breakers) > MOST_BREAKERS:
+        named = UnresolvedTexts(chain)
+        if len(named.breaker_texts) > MOST_BREAKERS:
             raise ValueError(f"in vLLM a chain is limited to {MOST_BREAKERS} breakers as text")
-        return self._texts.resolve(chain) if named_texts(chain) else chain
+        return self._texts.resolve(chain) if named else chain
 
 
 _asking: Engine | None = None
@@ -94,7 +95,7 @@ def read_request(params: Any, engine: Engine | None) -> Request | None:
         chain = parse(given[CHAIN])
         if engine:
             chain = engine.resolve(chain)
-        plan = plan_for(Chain(stage for stage in chain if not named_texts([stage])))
+        plan = plan_for(Chain(stage for stage in chain if not UnresolvedTexts([stage])))
         seed, lane = _counter(given, SEED, 64), _counter(given, LANE, 32)
     except TypeError as error:  # vLLM turns only a ValueError into a reply.
         raise ValueError(str(error)) from None
@@ -117,7 +118,7 @@ def _fallback_token(params: Any, plan: Plan, engine: Engine) -> int:
         return token or 0
     if token is None:
         risk = "this chain could remove every token"
-    elif plan.feedback and engine.option("scheduler_config", "policy") == "priority":
+    elif plan.initial_state and engine.option("scheduler_config", "policy") == "priority":
         risk = "under --scheduling-policy priority a request could outwait its feedback state"
     else:
         return token
@@ -135,7 +136,7 @@ def _counter(given: dict[str, Any], name: str, bits: int) -> int | None:
 def _check_params(params: Any, plan: Plan, seed: int | None) -> None:
     if plan.needs_negative:
         raise ValueError("Guidance needs a second set of logits, which vLLM does not give")
-    if len(plan.feedback) > MAX_VLLM_FEEDBACK:
+    if len(plan.initial_state) > MAX_VLLM_FEEDBACK:
         raise ValueError(f"in vLLM a chain is limited to {MAX_VLLM_FEEDBACK} feedback stages")
     for name, neutral in _NEUTRAL.items():
         if getattr(params, name) != neutral:
@@ -150,11 +151,7 @@ def _check_params(params: Any, plan: Plan, seed: int | None) -> None:
 
 
 def _check_engine(params: Any, plan: Plan, engine: Engine) -> None:
-    if plan.largest_id >= engine.vocabulary:
-        stage = type(plan.chain[plan.largest_id_stage]).__name__
-        raise ValueError(
-            f"{stage} holds the token id {plan.largest_id}, outside [0, {engine.vocabulary})"
-        )
+    check_named_ids(plan, engine.vocabulary, prefix="")
     mode = engine.option("model_config", "logprobs_mode") or ""
     if mode.startswith("processed") and (params.logprobs is not None or params.logprob_token_ids):
         raise ValueError(
@@ -167,7 +164,10 @@ def _check_engine(params: Any, plan: Plan, engine: Engine) -> None:
             "with --return-sampling-mask, vLLM would give a set of one for every token that "
             "logitsieve draws. Serve without it; logitsieve.draw(kept=True) gives the chain's own"
         )
-    if plan.feedback and engine.option("parallel_config", "enable_batch_sharded_sampling") is True:
+    if (
+        plan.initial_state
+        and engine.option("parallel_config", "enable_batch_sharded_sampling") is True
+    ):
         raise ValueError("feedback state cannot follow it under --enable-batch-sharded-sampling")
     if engine.option("watermark_config") is not None and params.watermarking is not False:
         raise ValueError("a token that the chain draws has no watermark: send watermarking=false")

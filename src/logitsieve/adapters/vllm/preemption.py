@@ -32,10 +32,10 @@ class SavedStates(NamedTuple):
         table = table[table[:, 0] >= 0]
         table = table[table[:, 0].argsort()]
         digests = _digests(request, tokens, table[:, 0].astype(int))
-        return cls(b"".join(digests), table[:, 1 : 1 + len(request.plan.feedback)].tobytes())
+        return cls(b"".join(digests), table[:, 1 : 1 + len(request.plan.initial_state)].tobytes())
 
 
-class Departed:
+class DepartedRequests:
     def __init__(self) -> None:
         self._saved: deque[SavedStates] = deque(maxlen=MOST_SAVED)
 
@@ -49,7 +49,9 @@ class Departed:
         for source in (others, reversed(self._saved)):
             for saved in source:
                 if (at := saved.digests.find(digest)) >= 0:
-                    states = np.frombuffer(saved.states).reshape(-1, len(request.plan.feedback))
+                    states = np.frombuffer(saved.states).reshape(
+                        -1, len(request.plan.initial_state)
+                    )
                     return np.array(states[at // _DIGEST_SIZE])
         return None
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from logitsieve.adapters.vllm.admission import Engine, Request, asking_engine, read_request
-from logitsieve.adapters.vllm.ending import stop_token
-from logitsieve.adapters.vllm.preemption import Departed, SavedStates
+from logitsieve.adapters.vllm.no_token import stop_token
+from logitsieve.adapters.vllm.preemption import DepartedRequests, SavedStates
 from logitsieve.core.device_state import DeviceState
-from logitsieve.core.plan import plan_for
+from logitsieve.plan import plan_for
 from logitsieve.sampling import draw, sample
 from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK
@@ -51,7 +51,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
         self._resumed: list[int] = []
         self._served = Engine(vllm_config, req_states.vocab_size)
         ChainProcessor._in_this_process = weakref.ref(self._served)
-        self._departed = Departed()
+        self._departed = DepartedRequests()
         with torch.inference_mode(False):
             shape = (slots, _REMEMBERED_STEPS, 1 + MAX_VLLM_FEEDBACK)
             self._states = torch.zeros(shape, dtype=torch.float64, device=device)
@@ -96,7 +96,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
             request = request._replace(seed=int(np.random.randint(2**63)))
         prompt_length = int(self._engine.prompt_len.np[req_idx])
         self._requests[req_idx] = request._replace(prompt_length=prompt_length)
-        if start := request.plan.start_state:
+        if start := request.plan.initial_state:
             self._states[req_idx, :, : 1 + len(start)] = self._sent([-1, *start], torch.float64)
             if self._engine.prefill_len.np[req_idx] > prompt_length:
                 self._resumed.append(req_idx)
@@ -132,11 +132,11 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
     def _sent(self, values: Any, dtype: Any = torch.int64) -> Any:
         return torch.tensor(values, dtype=dtype).to(self._engine.device, non_blocking=True)
 
-    def _draw(self, logits: Any, ctx: Any, places: Any, slot_list: Any, depth: int) -> None:
+    def _draw(self, logits: Any, ctx: Any, indices: Any, slot_list: Any, depth: int) -> None:
         requests: list[Any] = [self._requests[slot] for slot in slot_list]
         facts = [
-            (place, slot, one.prompt_length, one.is_possible, one.fallback_token)
-            for place, slot, one in zip(places, slot_list, requests, strict=True)
+            (index, slot, one.prompt_length, one.is_possible, one.fallback_token)
+            for index, slot, one in zip(indices, slot_list, requests, strict=True)
         ]
         rows, slots, prompt_lengths, is_possible, fallback_tokens = self._sent(facts).T
         ours, lengths = logits[rows], ctx.pos[rows] + 1
@@ -151,12 +151,12 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
                     1, (lengths - 1 - back)[:, None], ctx.input_ids[rows - back, None].int()
                 )
             columns = torch.arange(ids.shape[1], device=ids.device)
-            # The places of an image can hold ids outside the vocabulary.
+            # The positions of an image can hold ids outside the vocabulary.
             ids = ids.where((columns < lengths[:, None]) & (ids < logits.shape[1]) & (ids >= 0), -1)
             in_prompt = columns < prompt_lengths[:, None]
             given |= {"prompt": ids.where(in_prompt, -1), "generated": ids.where(~in_prompt, -1)}
 
-        if any(sizes := [len(one.plan.feedback) for one in requests]):
+        if any(sizes := [len(one.plan.initial_state) for one in requests]):
             before = self._states[slots, lengths % _REMEMBERED_STEPS, 1:]
             result = draw(ours, chains, state=DeviceState(before, sizes, True), **given)
             tokens = result.token
@@ -181,7 +181,7 @@ class ChainProcessor(interface.LogitsProcessor):  # type: ignore[name-defined,mi
     def _saved_states(self, slot: int) -> SavedStates | None:
         """This waits for the device, but only for a request that has feedback state."""
         request = self._requests[slot]
-        if request is None or not request.plan.feedback:
+        if request is None or not request.plan.initial_state:
             return None
         table = self._states[slot].numpy(force=True)
         return SavedStates.of(request, self._tokens(slot, max(int(table[:, 0].max()), 0)), table)

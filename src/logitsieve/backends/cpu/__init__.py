@@ -1,6 +1,14 @@
 """The CPU backend: one compiled kernel that interprets lowered programs."""
 
-from logitsieve.backends.cpu.calls import address_of, logprobs, pick, prepare, probs, run_one, score
+from logitsieve.backends.cpu.backend import (
+    address_of,
+    logprobs,
+    pick,
+    prepare,
+    probs,
+    run_one,
+    score,
+)
 from logitsieve.backends.cpu.encoding import RULES
 from logitsieve.backends.cpu.loading import KernelError, fill_cache, start_loading
 

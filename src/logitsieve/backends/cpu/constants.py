@@ -3,8 +3,8 @@
 The cache's key holds these values, so it need not hold the files that they come from.
 """
 
-from logitsieve.backends.protocol import TOSS
-from logitsieve.core.faults import FAULTS, Fault
+from logitsieve.backends.protocol import RANDOM_GATES
+from logitsieve.core.errors import ERROR_CODES, ErrorCode
 from logitsieve.stages.feedback import PEAK, SHARPNESS, STEEPEST_DROP, WIDTH, ZIPF_SAMPLE
 from logitsieve.stages.op import Kind, Rule
 from logitsieve.stages.rank import FLAT_CURVE
@@ -13,7 +13,7 @@ from logitsieve.stages.scale import COLDEST, LARGEST_TOP, LEAD, LEAST_LEAD
 from logitsieve.stream import (
     BLOCK,
     BLOCK_NOISE,
-    COIN,
+    GATE,
     KEY_STEPS,
     MULTIPLIERS,
     ROUNDS,
@@ -22,8 +22,32 @@ from logitsieve.stream import (
 )
 
 __all__ = [
-    "BLOCK", "BLOCK_NOISE", "COIN", "COLDEST", "EDGE", "FAULTS", "FLAT_CURVE", "KEY_STEPS",
-    "LARGEST", "LARGEST_TOP", "LEAD", "LEAST_LEAD", "MOST_EXCESS", "MULTIPLIERS", "PEAK", "ROUNDS",
-    "SHARPNESS", "SHRINK", "SQUEEZE", "STEEPEST_DROP", "TOKEN_NOISE", "TOSS", "WIDTH", "WORD",
-    "ZIPF_SAMPLE", "Fault", "Kind", "Rule",
+    "BLOCK",
+    "BLOCK_NOISE",
+    "COLDEST",
+    "EDGE",
+    "ERROR_CODES",
+    "FLAT_CURVE",
+    "GATE",
+    "KEY_STEPS",
+    "LARGEST",
+    "LARGEST_TOP",
+    "LEAD",
+    "LEAST_LEAD",
+    "MOST_EXCESS",
+    "MULTIPLIERS",
+    "PEAK",
+    "RANDOM_GATES",
+    "ROUNDS",
+    "SHARPNESS",
+    "SHRINK",
+    "SQUEEZE",
+    "STEEPEST_DROP",
+    "TOKEN_NOISE",
+    "WIDTH",
+    "WORD",
+    "ZIPF_SAMPLE",
+    "ErrorCode",
+    "Kind",
+    "Rule",
 ]  # fmt: skip

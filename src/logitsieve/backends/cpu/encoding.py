@@ -7,7 +7,7 @@ import numpy as np
 
 from logitsieve.backends.cpu import layout
 from logitsieve.core.arrays import Array
-from logitsieve.core.plan import Instruction, Plan
+from logitsieve.plan import Instruction, Plan
 from logitsieve.stages.op import Rule
 
 RULES = frozenset(
@@ -24,10 +24,10 @@ class EncodedProgram:
 
     def __init__(self, plan: Plan) -> None:
         self._arrays: list[Array] = []
-        header = (plan.final_temperature, plan.tested, len(plan.program))
+        header = (plan.final_temperature, plan.rejection_top_p, len(plan.program))
         parts = [struct.pack(layout.Program.format(), *header)]
         for index, instruction in enumerate(plan.program):
-            fields = self._fields(plan, instruction) | {"index": index}
+            fields = self._fields(instruction) | {"index": index}
             values = (fields.get(name, 0) for name in layout.Instruction.names())
             parts.append(struct.pack(layout.Instruction.format(), *values))
         self.address = self._hold(np.frombuffer(b"".join(parts), np.int64).copy())
@@ -36,8 +36,8 @@ class EncodedProgram:
         self._arrays.append(array)
         return array.ctypes.data
 
-    def _fields(self, plan: Plan, instruction: Instruction) -> dict[str, Any]:
-        op, stage, coin, slot = instruction
+    def _fields(self, instruction: Instruction) -> dict[str, Any]:
+        op, stage, gate, slot = instruction
         shortest, longest = op.repeats or (-1, -1)
         lengths = [len(ids) for ids in op.sequences]
         ids = np.array([token for sequence in op.sequences for token in sequence], np.int32)
@@ -45,14 +45,14 @@ class EncodedProgram:
             "shortest": shortest,
             "longest": longest,
             "stage": stage,
-            "coin": coin,
+            "gate": gate,
             "slot": slot,
             "sequences": len(lengths),
             "longest_sequence": max(lengths, default=0),
             "values": self._hold(np.array(op.values, np.float64)),
         }
         if slot >= 0:
-            after = plan.feedback[slot].learns_from_output
+            after = op.rule != Rule.ADAPTIVE_P
             fields["watch"] = layout.AFTER if after else layout.BEFORE
         if op.rule == Rule.ALLOW:
             words = int(ids[-1]) // 32 + 1

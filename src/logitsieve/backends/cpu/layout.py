@@ -1,12 +1,12 @@
 """The structs that Python fills in and the kernel reads. A field that names data is an address."""
 
-from logitsieve.backends.cpu.structs import Cells, Doubles, Int32s, Int64s, Singles, Struct
+from logitsieve.backends.cpu.structs import Doubles, Int32s, Int64s, RawLogits, Singles, Struct
 
 # How a row's logits are stored.
-NATIVE, HALF, BRAIN = 0, 1, 2  # As the working precision; as float16; as bfloat16.
+NATIVE, FP16, BF16 = 0, 1, 2  # As the working precision; as float16; as bfloat16.
 
 # What a call wants for each row.
-PICK, SCORE, SCORE_AND_RAW, LOGPROBS, PROBS = 0, 1, 2, 3, 4
+SAMPLE, SCORE, SCORE_AND_RAW, LOGPROBS, PROBS = 0, 1, 2, 3, 4
 
 # Where a feedback op wants the token's probability taken.
 BEFORE, AFTER = 0, 1
@@ -15,18 +15,18 @@ DRAW = -1
 """As a job's token: draw one."""
 
 UNOPENED = 0
-"""As a block's home: it has yet to be widened or masked, and only its peak is known."""
+"""As a block's address: it has yet to be widened or masked, and only its maximum is known."""
 
 DONE = -1
 """As the row to start from: take the next free one. As the kernel's result: no rows are left."""
 
-# Places in a job's `out` for SCORE. Then come the feedback slots, the ids of the `top` tokens as
+# Indices in a job's `out` for SCORE. Then come the feedback slots, the ids of the `top` tokens as
 # int64, and their log-probabilities.
 LOGPROB, RAW_LOGPROB, LEARNED = 0, 1, 2
 
 
 class Instruction(Struct):
-    """`stages.op.Op`, with its place in the chain."""
+    """`stages.op.Op`, with its position in the chain."""
 
     a: float
     b: float
@@ -43,7 +43,7 @@ class Instruction(Struct):
     longest: int
     index: int
     stage: int
-    coin: int
+    gate: int
     slot: int
     watch: int
     sequences: int
@@ -61,15 +61,15 @@ class Program(Struct):
     """The instructions follow this header."""
 
     final_temperature: float
-    tested: int
+    rejection_top_p: int
     length: int
 
 
-class Job(Struct):
+class RowJob(Struct):
     """One row of a call."""
 
     token: int
-    """Going in, the token to score or `DRAW`; coming out, the token or a fault."""
+    """Going in, the token to score or `DRAW`; coming out, the token or an error code."""
     program: Program
     seed: int
     step: int
@@ -88,7 +88,7 @@ class Job(Struct):
     out: int
 
 
-class Call(Struct):
+class BatchHeader(Struct):
     """What the rows of a call share. Their jobs follow this header."""
 
     next_row: int
@@ -100,8 +100,8 @@ class Call(Struct):
     """The bytes from one row's logits to the next."""
     vocabulary: int
     storage: int
-    wanted: int
-    coins: int
+    mode: int
+    gates: int
     top: int
     slots: int
 
@@ -111,41 +111,41 @@ class Row(Struct):
 
     vocabulary: int
     single: int
-    """Whether cells are float32."""
+    """Whether raw logits are float32."""
     lowest: float
-    """The lowest finite cell."""
-    out_of_room: int
+    """The lowest finite raw logit."""
+    overflowed: int
     """Set when a list outgrows `capacity`. The row is then run again with more."""
 
     blocks: int
-    homes: Int64s
+    block_addresses: Int64s
     """The address of each block: in the caller's row, or in `scratch`. Or else `UNOPENED`."""
     source: int
     """The address of the caller's row. With the next two, it is what a block is opened from."""
     storage: int
     mask: Int32s
-    scratch: Cells
-    peaks: Cells
+    scratch: RawLogits
+    maxima: RawLogits
     """Padded with -inf to whole blocks, so that it can be read like a row."""
-    reaches: Singles
-    """For the race: how much noise can add to a score in each block."""
-    spare: Cells
+    noise_bounds: Singles
+    """For Gumbel-max: how much noise can add to a score in each block."""
+    spare: RawLogits
     """Two blocks for passing use."""
-    nothing: Cells
-    """A block of -inf, the home of every block that has been emptied."""
+    empty: RawLogits
+    """A block of -inf, the address of every block that has been emptied."""
     low: float
     high: float
     divisor: float
-    """The product of `divisors`, or in a bent row of those after the bend."""
+    """The product of `divisors`, or in a smoothed row of those after the Smoothing."""
     divisions: int
     divisors: Doubles
-    bend: int
+    smoothing_index: int
     """Which of the divisions is a Smoothing instead, or -1."""
-    bend_scale: float
+    smoothing_scale: float
     """One over the product of the divisors before it."""
-    bend_top: float
-    bend_factor: float
-    bend_curve: float
+    smoothing_top: float
+    smoothing_factor: float
+    smoothing_curve: float
 
     size: int
     capacity: int
@@ -164,4 +164,4 @@ class Row(Struct):
 
 
 INSTRUCTION_BYTES, PROGRAM_BYTES = Instruction.size_in_bytes(), Program.size_in_bytes()
-JOB_BYTES, CALL_BYTES = Job.size_in_bytes(), Call.size_in_bytes()
+JOB_BYTES, CALL_BYTES = RowJob.size_in_bytes(), BatchHeader.size_in_bytes()

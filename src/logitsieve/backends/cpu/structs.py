@@ -19,7 +19,7 @@ class Pointer(Generic[_T]):
         raise NotImplementedError
 
 
-class Cells(Pointer[float]):
+class RawLogits(Pointer[float]):
     """Logits at the row's working precision: float64 for float64 input, else float32."""
 
 

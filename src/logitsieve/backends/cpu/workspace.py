@@ -29,28 +29,28 @@ class Workspace:
     def __init__(self, vocabulary: int, precision: np.dtype[Any], capacity: int) -> None:
         self.vocabulary, self.precision, self.capacity = vocabulary, precision, capacity
         self.run = loaded_kernel(precision).run
-        blocks, cell = -(-vocabulary // BLOCK), precision.itemsize
+        blocks, itemsize = -(-vocabulary // BLOCK), precision.itemsize
         sizes = {
-            "nothing": BLOCK * cell,
-            "spare": 2 * BLOCK * cell,
+            "empty": BLOCK * itemsize,
+            "spare": 2 * BLOCK * itemsize,
             "divisors": MAX_STAGES * 8,
-            "homes": blocks * 8,
-            "peaks": _round_up(blocks, BLOCK) * cell,
-            "reaches": _round_up(blocks, BLOCK) * 4,
+            "block_addresses": blocks * 8,
+            "maxima": _round_up(blocks, BLOCK) * itemsize,
+            "noise_bounds": _round_up(blocks, BLOCK) * 4,
             "ids": capacity * 4,
             "values": capacity * 8,
             "weights": capacity * 8,
             "keys": 2 * capacity * 4,
             "amounts": 2 * capacity * 8,
-            "scratch": blocks * BLOCK * cell,
+            "scratch": blocks * BLOCK * itemsize,
         }
         room = Row.size_in_bytes() + sum(sizes.values()) + _CACHE_LINE * len(sizes)
-        self.memory = np.empty(_round_up(room, cell) // cell, precision)
+        self.memory = np.empty(_round_up(room, itemsize) // itemsize, precision)
 
         fields = {
             "vocabulary": vocabulary,
             "blocks": blocks,
-            "single": cell == 4,
+            "single": itemsize == 4,
             "lowest": float(np.finfo(precision).min),
             "capacity": capacity,
             # This follows the vocabulary and not the capacity, which differs between threads.
@@ -65,8 +65,8 @@ class Workspace:
         struct.pack_into(
             Row.format(), self.memory.data, 0, *(fields.get(n, 0) for n in Row.names())
         )
-        nothing = int(fields["nothing"] - base) // cell
-        self.memory[nothing : nothing + BLOCK] = -np.inf
+        empty = int(fields["empty"] - base) // itemsize
+        self.memory[empty : empty + BLOCK] = -np.inf
 
         # The table of a call with one row, which is not worth making anew each time.
         table = np.empty((CALL_BYTES + JOB_BYTES) // 8, np.int64)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.device_logits import DeviceLogits
 from logitsieve.backends.gpu.kernels.layout import Results
-from logitsieve.backends.gpu.launch import ACCEPT, DRAW, PICK, ROWS, LaunchArguments, launch
+from logitsieve.backends.gpu.launch import ACCEPT, DRAW, ROWS, SAMPLE, LaunchArguments, launch
 from logitsieve.backends.gpu.launch_arguments import state_lengths
-from logitsieve.backends.gpu.rows import DeviceRows
 from logitsieve.backends.gpu.survivors import outcome_logprobs, survivors
 from logitsieve.core.arguments import of_row
 from logitsieve.core.device_state import DeviceState
-from logitsieve.core.faults import Fault, fault_error
-from logitsieve.core.plan import Plan
+from logitsieve.core.errors import ErrorCode, error_for_token
 from logitsieve.core.results import Draw
+from logitsieve.plan import Plan
 
 
 class DeviceCall:
@@ -25,7 +25,7 @@ class DeviceCall:
 
     def __init__(
         self,
-        rows: DeviceRows,
+        rows: DeviceLogits,
         plan: Plan | list[Plan],
         arguments: LaunchArguments,
         flag: bool,
@@ -38,14 +38,14 @@ class DeviceCall:
         self._record = record
 
     def sample(self) -> Any:
-        self._record(results := self._checked(launch(self.rows, self.arguments, PICK)))
+        self._record(results := self._checked(launch(self.rows, self.arguments, SAMPLE)))
         return self.rows.shaped(results.tokens)
 
     def states_after(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._checked(launch(self.rows, self.arguments, ACCEPT, tokens=tokens)).state
 
     def advance(self, tokens: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-        mode = PICK if tokens is None else ACCEPT
+        mode = SAMPLE if tokens is None else ACCEPT
         results = self._checked(launch(self.rows, self.arguments, mode, tokens=tokens))
         return results.tokens, self._state(results)
 
@@ -112,7 +112,9 @@ class DeviceCall:
         tokens = results.tokens.tolist()
         if min(tokens) >= 0:
             return results
-        faults = [(row, int(results.faults[row])) for row, token in enumerate(tokens) if token < 0]
-        if any(fault == Fault.BAD_ARGUMENT for _, fault in faults):
+        error_codes = [
+            (row, int(results.error_codes[row])) for row, token in enumerate(tokens) if token < 0
+        ]
+        if any(error_code == ErrorCode.BAD_ARGUMENT for _, error_code in error_codes):
             self._name_bad_argument()
-        raise fault_error(self, faults[0][0], -faults[0][1])
+        raise error_for_token(self, error_codes[0][0], -error_codes[0][1])

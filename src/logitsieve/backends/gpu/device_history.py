@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.device_logits import DeviceLogits
 from logitsieve.backends.gpu.kernels.layout import Results
 from logitsieve.backends.gpu.launch import LaunchArguments, record
 from logitsieve.backends.gpu.launch_arguments import state_table
-from logitsieve.backends.gpu.rows import DeviceRows
 from logitsieve.core.arguments import Shape, State
 from logitsieve.core.history import History
 
@@ -26,7 +26,7 @@ def trimmed(table: list[list[float]], history: History) -> list[State]:
 class DeviceHistory:
     """Steps are taken on the device and noted in a journal there, until the host asks for them."""
 
-    def __init__(self, history: History, rows: DeviceRows, arguments: LaunchArguments) -> None:
+    def __init__(self, history: History, rows: DeviceLogits, arguments: LaunchArguments) -> None:
         self.device, self._vocabulary, self._launch = rows.device, rows.vocabulary, arguments
         # The history holds this, and a cycle would keep device memory until the next collection.
         self._history: History = weakref.proxy(history)
@@ -41,7 +41,7 @@ class DeviceHistory:
         self._is_current = False
         """Whether the device's counters and state are those of `steps`, which is the last step."""
 
-    def fits(self, rows: DeviceRows) -> bool:
+    def fits(self, rows: DeviceLogits) -> bool:
         mine = (self.device, self._vocabulary, self._history.size)
         return (rows.device, rows.vocabulary, rows.size) == mine
 
@@ -72,13 +72,15 @@ class DeviceHistory:
         self._make_room(int((prompt_lengths + lengths).max()))
         requests, capacity = self._launch.requests, self._launch.capacity
         if capacity.reads_history and self.steps < history.steps:
-            places, tokens = [], []
+            indices, tokens = [], []
             for row, prompt in enumerate(history.prompts):
                 held = 0 if self.steps < 0 else len(prompt) + history.length(row, self.steps)
                 columns = np.arange(held, len(prompt) + lengths[row])
-                places.append(row * requests.history.shape[1] + columns)
+                indices.append(row * requests.history.shape[1] + columns)
                 tokens += [prompt[held:], history.generated(row)[max(held - len(prompt), 0) :]]
-            at, ids = transfer.send(np.array([*map(np.concatenate, (places, tokens))]), self.device)
+            at, ids = transfer.send(
+                np.array([*map(np.concatenate, (indices, tokens))]), self.device
+            )
             requests.history.view(-1).scatter_(0, at, ids.int())
         generated, prompts = (transfer.send(n, self.device) for n in (lengths, prompt_lengths))
         requests = requests._replace(
@@ -104,15 +106,15 @@ class DeviceHistory:
         self._make_room(self._launch.longest + 1)
         if self.steps == self._history.steps:
             self._journal_start = self.steps
-        if (place := self.steps - self._journal_start) == len(self._journal):
+        if (index := self.steps - self._journal_start) == len(self._journal):
             longer = _ordinary_empty(
-                (2 * place, *self._journal.shape[1:]), torch.float64, self.device
+                (2 * index, *self._journal.shape[1:]), torch.float64, self.device
             )
-            longer[:place] = self._journal
+            longer[:index] = self._journal
             self._journal = longer
-        self._journal[place, :, 0] = results.tokens
+        self._journal[index, :, 0] = results.tokens
         if self._launch.capacity.states:
-            self._journal[place, :, 1:] = results.state
+            self._journal[index, :, 1:] = results.state
         self._shape = shape
         self.steps += 1
         self._is_current = True

@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from logitsieve.backends.gpu.fast_path_chain import fast_path_chain
 from logitsieve.backends.gpu.kernels import curves, layout
-from logitsieve.backends.gpu.kernels.layout import Header, QuickChain
-from logitsieve.backends.gpu.quick_chain import quick_chain
+from logitsieve.backends.gpu.kernels.layout import FastPathChain, Header
 from logitsieve.chain import Floats
-from logitsieve.core.plan import Instruction, Plan
-from logitsieve.stages.feedback import ZIPF_SAMPLE, AdaptiveP, Mirostat
+from logitsieve.plan import Instruction, Plan
+from logitsieve.stages.feedback import ZIPF_SAMPLE
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.scale import COLDEST
 
@@ -38,7 +38,7 @@ class Capacity(NamedTuple):
     sortable: int = 0
     states: int = 0
     reads_history: int = False
-    is_quick: int = False
+    has_fast_path: int = False
 
     def __or__(self, other: Self) -> "Capacity":
         return Capacity(*map(max, self, other))
@@ -60,7 +60,7 @@ def encode(plan: Plan) -> Program:
 
 def _encode(plan: Plan) -> Program:
     ops = [op for op, *_ in plan.program]
-    drafts = [draft for instruction in plan.program for draft in _instructions(plan, instruction)]
+    drafts = [draft for instruction in plan.program for draft in _instructions(instruction)]
     tables_at = int(layout.INSTRUCTIONS_AT) + len(drafts) * int(layout.INSTRUCTION_WORDS)
     instructions: list[layout.Instruction] = []
     tables: list[float] = []
@@ -73,10 +73,10 @@ def _encode(plan: Plan) -> Program:
     penalties = [op for op in ops if op.kind == Kind.EDIT and op.rule != Rule.BIAS]
     span = max((_count(op.window) for op in penalties), default=0)
     learners = [
-        place + 1
-        for place, one in enumerate(instructions)
+        index + 1
+        for index, one in enumerate(instructions)
         if one.rule == Rule.ADAPTIVE_P
-        or (one.rule == int(layout.LEARN) and place + 1 < len(instructions))
+        or (one.rule == int(layout.LEARN) and index + 1 < len(instructions))
     ]
     chances = plan.chances if plan.is_mixture else ()
     header = Header(
@@ -90,10 +90,10 @@ def _encode(plan: Plan) -> Program:
         watched=max(learners, default=0),
         learns_last=bool(instructions) and instructions[-1].rule == int(layout.LEARN),
         is_guided=plan.needs_negative,
-        coins=len(chances),
+        gates=len(chances),
     )
-    quick = QuickChain() if whole else quick_chain(ops)
-    parts = [quick, header, (*chances, 0, 0, 0, 0)[:4], *instructions, tables, sorted(named)]
+    fast_path = FastPathChain() if whole else fast_path_chain(ops)
+    parts = [fast_path, header, (*chances, 0, 0, 0, 0)[:4], *instructions, tables, sorted(named)]
     words = np.fromiter(itertools.chain(*parts), np.float64)
     capacity = Capacity(
         words=len(words),
@@ -101,9 +101,9 @@ def _encode(plan: Plan) -> Program:
         span=span,
         named=len(named),
         sortable=max(map(_sortable, ops), default=0),
-        states=len(plan.feedback),
+        states=len(plan.initial_state),
         reads_history=plan.reads_history,
-        is_quick=quick.applies,
+        has_fast_path=fast_path.applies,
     )
     return Program(words, capacity, hashlib.blake2b(words.data).digest())
 
@@ -119,10 +119,8 @@ def _sortable(op: Op) -> int:
     )
 
 
-def _instructions(
-    plan: Plan, instruction: Instruction
-) -> list[tuple[layout.Instruction, list[float]]]:
-    op, stage = instruction.op, plan.chain[instruction.stage]
+def _instructions(instruction: Instruction) -> list[tuple[layout.Instruction, list[float]]]:
+    op = instruction.op
     shortest, longest = op.repeats or (0, 0)
     main = layout.Instruction(
         rule=op.rule,
@@ -133,7 +131,7 @@ def _instructions(
         min_keep=_count(op.min_keep),
         keep_ties=op.keep_ties,
         strict=op.strict,
-        coin=instruction.coin,
+        gate=instruction.gate,
         slot=instruction.slot,
         stage=instruction.stage,
         window=_count(op.window),
@@ -147,11 +145,9 @@ def _instructions(
         kind=op.kind,
     )
     top_k = main._replace(kind=Kind.PREFIX, rule=Rule.TOP_K, min_keep=1)
-    if isinstance(stage, Mirostat):
-        learn = main._replace(rule=int(layout.LEARN), a=stage.tau, b=stage.eta, measures=True)
+    if op.rule in (Rule.MIROSTAT_1, Rule.MIROSTAT_2):
+        learn = main._replace(rule=int(layout.LEARN), measures=True)
         return [(main._replace(k=ZIPF_SAMPLE), []), (learn, [])]
-    if isinstance(stage, AdaptiveP):
-        return [(main._replace(b=stage.decay), [])]
     if op.rule == Rule.DYNAMIC and op.b == 0:
         return [(top_k._replace(k=1), [])]
     if op.rule == Rule.TYPICAL:

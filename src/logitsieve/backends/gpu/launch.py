@@ -8,24 +8,24 @@ from dataclasses import dataclass
 
 import torch
 
+from logitsieve.backends.gpu.cached_launcher import Launcher
+from logitsieve.backends.gpu.device_logits import DeviceLogits, row_stride
 from logitsieve.backends.gpu.encoding import Capacity
-from logitsieve.backends.gpu.kernels import layout, summary
+from logitsieve.backends.gpu.kernels import block_maxima, layout
+from logitsieve.backends.gpu.kernels.fast_path.kernel import run_fast_path
 from logitsieve.backends.gpu.kernels.general import run_programs
-from logitsieve.backends.gpu.kernels.histories import record_tokens
+from logitsieve.backends.gpu.kernels.history_updates import record_tokens
 from logitsieve.backends.gpu.kernels.layout import Requests, Results, Scratch
-from logitsieve.backends.gpu.kernels.quick.kernel import pick_quickly
-from logitsieve.backends.gpu.launcher import Launcher
-from logitsieve.backends.gpu.rows import DeviceRows, row_stride
 
-PICK, DRAW, ROWS, ACCEPT = map(int, (layout.PICK, layout.DRAW, layout.ROWS, layout.ACCEPT))
+SAMPLE, DRAW, ROWS, ACCEPT = map(int, (layout.SAMPLE, layout.DRAW, layout.ROWS, layout.ACCEPT))
 BLOCK, TILE, BRACKET = int(layout.BLOCK), int(layout.TILE), int(layout.BRACKET)
-SHORTLIST, TILE_WORDS = int(layout.SHORTLIST), int(summary.TILE_WORDS)
+SHORTLIST, TILE_WORDS = int(layout.SHORTLIST), int(block_maxima.TILE_WORDS)
 
-_FEWEST_QUICK_BLOCKS, _MOST_QUICK_BLOCKS = 64, 4096
+_FEWEST_FAST_BLOCKS, _MOST_FAST_BLOCKS = 64, 4096
 
-_summarise = Launcher(summary.summarise, num_warps=4)
+_summarise = Launcher(block_maxima.summarise, num_warps=4)
 # With more warps, or a limit that lets two programs share a multiprocessor, its registers spill.
-_pick_quickly = Launcher(pick_quickly, num_warps=8)
+_run_fast_path = Launcher(run_fast_path, num_warps=8)
 _run_programs = Launcher(run_programs, num_warps=16)
 _record_tokens = Launcher(record_tokens)
 
@@ -45,7 +45,7 @@ class LaunchArguments:
 
 
 def launch(
-    rows: DeviceRows,
+    rows: DeviceLogits,
     arguments: LaunchArguments,
     mode: int,
     top: int = 0,
@@ -54,14 +54,14 @@ def launch(
     size, vocabulary, device = rows.size, rows.vocabulary, rows.device
     requests, capacity = arguments.requests, arguments.capacity
     blocks = -(-vocabulary // BLOCK)
-    tiles, width = -(-blocks // TILE), max(1 << (blocks - 1).bit_length(), _FEWEST_QUICK_BLOCKS)
+    tiles, width = -(-blocks // TILE), max(1 << (blocks - 1).bit_length(), _FEWEST_FAST_BLOCKS)
     is_precise = rows.logits.dtype == torch.float64
-    can_be_quick = mode in (PICK, DRAW) and not is_precise and width <= _MOST_QUICK_BLOCKS
-    is_quick = int(can_be_quick and capacity.is_quick)
+    can_take_fast_path = mode in (SAMPLE, DRAW) and not is_precise and width <= _MOST_FAST_BLOCKS
+    has_fast_path = int(can_take_fast_path and capacity.has_fast_path)
     editable = min(min(capacity.span, arguments.longest) + capacity.named, vocabulary)
     listed = vocabulary if capacity.whole or is_precise else editable
     sortable = min(max(capacity.sortable, top, BRACKET), vocabulary)
-    room = SHORTLIST // 2 if is_quick and (capacity.span or capacity.named) else 0
+    room = SHORTLIST // 2 if has_fast_path and (capacity.span or capacity.named) else 0
     integers = max(blocks * BLOCK // 32 + listed + max(listed, sortable, room), SHORTLIST)
 
     def empty(dtype: torch.dtype, length: int) -> torch.Tensor:
@@ -69,7 +69,7 @@ def launch(
 
     floats = torch.float64 if is_precise else torch.float32
     scratch = Scratch(
-        peaks=empty(torch.float32, blocks),
+        maxima=empty(torch.float32, blocks),
         tiles=empty(floats, tiles * TILE_WORDS),
         integers=empty(torch.int32, integers),
         floats=empty(torch.float64, listed + sortable),
@@ -82,8 +82,10 @@ def launch(
     elif mode == DRAW:
         logprobs = empty(floats, 2 + top)
     state = _state_by_row(arguments) if capacity.states else requests.state
-    faults = torch.empty(size, dtype=torch.int32, device=device)
-    results = Results(tokens, faults, state, logprobs, empty(torch.int64, top) if top else tokens)
+    error_codes = torch.empty(size, dtype=torch.int32, device=device)
+    results = Results(
+        tokens, error_codes, state, logprobs, empty(torch.int64, top) if top else tokens
+    )
 
     logits = _bits_of_bfloat16(rows.logits)
     negative = logits if rows.negative is None else _bits_of_bfloat16(rows.negative)
@@ -103,15 +105,15 @@ def launch(
         form = (device, logits.dtype, vocabulary, logits.data_ptr() % 16 == 0)
     _summarise(
         form, size * tiles, *given, requests, slot_count, history, scratch, integers, mode,
-        is_quick, rows.is_aligned,
+        has_fast_path, rows.is_aligned,
     )  # fmt: skip
-    if is_quick:
-        _pick_quickly(
+    if has_fast_path:
+        _run_fast_path(
             form, size, *given, *asked, *sizes, results, mode, top, rows.is_aligned, width
         )
     _run_programs(
         form, size, *given, negative, negative_stride, *asked, capacity.states, *sizes, results,
-        mode, top, is_quick,
+        mode, top, has_fast_path,
     )  # fmt: skip
     return results
 

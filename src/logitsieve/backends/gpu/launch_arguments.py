@@ -9,25 +9,25 @@ import numpy as np
 import torch
 
 from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.device_logits import DeviceLogits, row_stride
 from logitsieve.backends.gpu.encoding import Capacity, encode
-from logitsieve.backends.gpu.kernels.histories import append_ids
+from logitsieve.backends.gpu.kernels.history_updates import append_ids
 from logitsieve.backends.gpu.kernels.layout import Requests
 from logitsieve.backends.gpu.kernels.numbers import EXACT
 from logitsieve.backends.gpu.launch import LaunchArguments
-from logitsieve.backends.gpu.rows import DeviceRows, row_stride
 from logitsieve.chain import Floats
 from logitsieve.core import arguments
 from logitsieve.core.arguments import PADDING, Shape, State, fresh_seed, of_row
 from logitsieve.core.arrays import is_tensor
 from logitsieve.core.device_state import DeviceState
-from logitsieve.core.plan import Plan
 from logitsieve.core.request import Request
+from logitsieve.plan import Plan
 
 _BITS = {"seed": 64, "step": 32, "lane": 32}
 
 
 def launch_arguments(
-    rows: DeviceRows, plan: Plan | list[Plan], request: Request
+    rows: DeviceLogits, plan: Plan | list[Plan], request: Request
 ) -> LaunchArguments:
     size, device = rows.size, rows.device
     programs, starts, capacity = _programs(plan, device)
@@ -76,7 +76,7 @@ def with_programs(given: LaunchArguments, plans: list[Plan]) -> LaunchArguments:
     )
 
 
-def check_on_host(rows: DeviceRows, request: Request) -> None:
+def check_on_host(rows: DeviceLogits, request: Request) -> None:
     """A kernel found something out of range in a tensor. Find it again, to name it."""
     for name in ("prompt", "generated"):
         _host_history(name, getattr(request, name), rows.shape, rows.vocabulary)
@@ -105,7 +105,7 @@ def _programs(plan: Plan | list[Plan], device: torch.device) -> tuple[torch.Tens
 
 
 def _history(
-    rows: DeviceRows, request: Request, capacity: Capacity, zeros: torch.Tensor
+    rows: DeviceLogits, request: Request, capacity: Capacity, zeros: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each row's tokens with no padding between them, and the lengths of its two parts."""
     parts = [
@@ -157,7 +157,7 @@ def _host_history(name: str, value: Any, shape: Shape, vocabulary: int) -> Any:
 
 
 def state_lengths(plan: Plan | list[Plan], size: int) -> list[int]:
-    return [len(of_row(plan, row).feedback) for row in range(size)]
+    return [len(of_row(plan, row).initial_state) for row in range(size)]
 
 
 def state_table(states: list[State], width: int) -> Floats:
@@ -165,12 +165,12 @@ def state_table(states: list[State], width: int) -> Floats:
 
 
 def _state(
-    rows: DeviceRows, plan: Plan | list[Plan], state: Any, width: int, unused: torch.Tensor
+    rows: DeviceLogits, plan: Plan | list[Plan], state: Any, width: int, unused: torch.Tensor
 ) -> torch.Tensor:
     if state is None and not width:
         return unused
     if isinstance(state, DeviceState) and state.lengths == state_lengths(plan, rows.size):
         return state.tensor[:, :width].to(rows.device).contiguous() if width else unused
-    starts = [of_row(plan, row).start_state for row in range(rows.size)]
+    starts = [of_row(plan, row).initial_state for row in range(rows.size)]
     states = arguments.read_states(state, starts, rows.shape)
     return transfer.constant(state_table(states, width), rows.device) if width else unused

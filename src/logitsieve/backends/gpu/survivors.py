@@ -1,6 +1,5 @@
 """The survivors of a draw. Their number is not known in advance, so this waits for the device."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -8,17 +7,15 @@ import torch
 
 from logitsieve import stream
 from logitsieve.backends.gpu import transfer
+from logitsieve.backends.gpu.device_logits import DeviceLogits
 from logitsieve.backends.gpu.launch import ROWS, LaunchArguments, launch
 from logitsieve.backends.gpu.launch_arguments import with_programs
-from logitsieve.backends.gpu.rows import DeviceRows
-from logitsieve.chain import Chain
 from logitsieve.core.arguments import of_row
-from logitsieve.core.plan import Plan, plan_for
-from logitsieve.stages.rank import XTC
+from logitsieve.plan import Plan
 
 
 def outcome_logprobs(
-    rows: DeviceRows, plan: Plan | list[Plan], arguments: LaunchArguments
+    rows: DeviceLogits, plan: Plan | list[Plan], arguments: LaunchArguments
 ) -> torch.Tensor:
     """Whole rows of log-probabilities, with each XTC acting or not as it did in this draw."""
     if transfer.is_capturing(rows.device):
@@ -28,11 +25,11 @@ def outcome_logprobs(
         requests = arguments.requests
         columns = (part.tolist() for part in (requests.seeds, requests.steps, requests.lanes))
         counters = ([n % 2**64 for n in row] for row in zip(*columns, strict=False))
-        arguments = with_programs(arguments, list(map(_as_tossed, plans, counters)))
+        arguments = with_programs(arguments, list(map(_as_drawn, plans, counters)))
     return launch(rows, arguments, ROWS).logprobs
 
 
-def survivors(rows: DeviceRows, logprobs: torch.Tensor, tokens: torch.Tensor) -> list[Any]:
+def survivors(rows: DeviceLogits, logprobs: torch.Tensor, tokens: torch.Tensor) -> list[Any]:
     """For each row its ids, or None if they are all the tokens that its logits had."""
     alive = (logprobs > -math.inf) & (tokens >= 0)[:, None]
     counts = alive.sum(1)
@@ -43,11 +40,6 @@ def survivors(rows: DeviceRows, logprobs: torch.Tensor, tokens: torch.Tensor) ->
     return [None if is_all else rows.at_home(part) for part, is_all in parts]
 
 
-def _as_tossed(plan: Plan, counters: list[int]) -> Plan:
-    """The plan of a chain that always does what this one did in this draw."""
-    stages, nth = list(plan.chain), 0
-    for place, stage in enumerate(stages):
-        if isinstance(stage, XTC):
-            fires = stream.coin(nth, *counters) < stage.probability
-            stages[place], nth = dataclasses.replace(stage, probability=float(fires)), nth + 1
-    return plan_for(Chain(stages))
+def _as_drawn(plan: Plan, counters: list[int]) -> Plan:
+    """The plan that always does what this one did in this draw."""
+    return plan.with_gates([stream.gate(n, *counters) < p for n, p in enumerate(plan.chances)])

@@ -1,5 +1,5 @@
 """A model run by transformers."""
 
-from logitsieve.generation.transformers.runner import TransformersModel
+from logitsieve.generation.transformers.model import TransformersModel
 
 __all__ = ["TransformersModel"]

@@ -23,12 +23,12 @@ export function readAddress(catalogue) {
   };
 }
 
-// A detour is a place, the ids that were masked there, and the phrases: "3 17.52", then a line each.
-function readTokens(ids, detours) {
+// A backtrack is a position, the ids that were masked there, and the phrases: "3 17.52", then a line each.
+function readTokens(ids, backtracks) {
   const tokens = (ids?.match(/\d+/g) ?? []).map((id) => ({ id: Number(id) }));
-  for (const [numbers, ...avoided] of detours.map((detour) => detour.split("\n"))) {
-    const [place, ...masked] = (numbers.match(/\d+/g) ?? []).map(Number);
-    if (place in tokens) Object.assign(tokens[place], { masked, avoided });
+  for (const [numbers, ...avoided] of backtracks.map((backtrack) => backtrack.split("\n"))) {
+    const [position, ...masked] = (numbers.match(/\d+/g) ?? []).map(Number);
+    if (position in tokens) Object.assign(tokens[position], { masked, avoided });
   }
   return tokens;
 }
@@ -47,8 +47,8 @@ export function addressOf({ setup, model, at, lanes }) {
     // Ids mean nothing to another model, so the text is kept as well.
     fields.set("model", model);
     if (text) fields.set(`text${n}`, text);
-    tokens.forEach(({ masked, avoided }, place) => {
-      if (masked?.length) fields.append(`back${n}`, [`${place} ${masked.join(".")}`, ...avoided].join("\n"));
+    tokens.forEach(({ masked, avoided }, position) => {
+      if (masked?.length) fields.append(`back${n}`, [`${position} ${masked.join(".")}`, ...avoided].join("\n"));
     });
   });
   return `#${fields}`;

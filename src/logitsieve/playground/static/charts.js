@@ -68,13 +68,13 @@ export class Bars {
   draw({ tokens, funnel, drawn, masked }, written, onChoose) {
     const { list } = this;
     const hadFocus = list.contains(document.activeElement);
-    setChildren(list, tokens.map((token, place) => {
+    setChildren(list, tokens.map((token, position) => {
       const isKept = token.fate === KEPT;
       const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
       const tag = token.id === written ? "written" : token.id === drawn ? "drawn" : "";
       const label = `${spelled(token)}: rank ${token.rank}, ${percent(token.before)} before, `
         + `${isKept ? `${fate} after` : `removed by ${fate}`}${tag && `, ${tag}`}`;
-      const button = list.children[place] ?? element("button", { type: "button" });
+      const button = list.children[position] ?? element("button", { type: "button" });
       button.replaceChildren(
         element("span", { class: "name" }, element("code", {}, spelled(token)), element("small", {}, tag)),
         element("span", { class: "pair" }, bar(token.before, "before"), bar(token.after)),
@@ -92,8 +92,8 @@ export class Bars {
 
 function funnel({ funnel: stages, masked }) {
   const cell = (share, text) => element("td", {}, element("span", {}, text), bar(share));
-  return stages.map(({ name, kept, mass, note }, place) =>
-    element("tr", { style: place ? colourOf(place - 1, masked) : { "--colour": "var(--soft)" } },
+  return stages.map(({ name, kept, mass, note }, position) =>
+    element("tr", { style: position ? colourOf(position - 1, masked) : { "--colour": "var(--soft)" } },
       element("th", { scope: "row" }, name, element("small", {}, note)),
       cell(Math.log1p(kept) / Math.log1p(stages[0].kept), kept.toLocaleString("en")),
       cell(mass, percent(mass))));

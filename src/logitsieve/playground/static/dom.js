@@ -22,8 +22,8 @@ export function fill(node, { style = {}, ...attributes }, children = []) {
 export function setChildren(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
-  children.forEach((child, place) => {
-    if (parent.childNodes[place] !== child) parent.insertBefore(child, parent.childNodes[place] ?? null);
+  children.forEach((child, position) => {
+    if (parent.childNodes[position] !== child) parent.insertBefore(child, parent.childNodes[position] ?? null);
   });
 }
 
@@ -61,9 +61,9 @@ export function visible(text) {
 
 export const KEPT = -1;
 
-// The style that gives an element the colour of a stage, by its place in the chain.
-export function coloured(place) {
-  const hue = (place * 137.5) % 360; // Past the named colours, each is far from the last few.
+// The style that gives an element the colour of a stage, by its position in the chain.
+export function coloured(position) {
+  const hue = (position * 137.5) % 360; // Past the named colours, each is far from the last few.
   const unnamed = `light-dark(oklch(.5 .13 ${hue}), oklch(.8 .11 ${hue}))`;
-  return { "--colour": place === KEPT ? "var(--accent)" : `var(--stage-${place}, ${unnamed})` };
+  return { "--colour": position === KEPT ? "var(--accent)" : `var(--stage-${position}, ${unnamed})` };
 }

@@ -6,7 +6,7 @@ import { StageList } from "./stages.js";
 
 export class Editor {
   chain = null; // The text to run, or null while there is none that could.
-  fault = null; // What is wrong with it: a message, and perhaps the place of a stage.
+  mistake = null; // What is wrong with it: a message, and perhaps the position of a stage.
   version = 0;
   typed = false; // Whether the text has changed since the stages last followed it.
   isNewText = false; // Whether it has changed since its engine was chosen.
@@ -74,11 +74,11 @@ export class Editor {
 
   stagesChanged() {
     this.version++;
-    const fault = this.list.fault();
-    Object.assign(this, { typed: false, isFromControls: true, chain: fault ? null : this.list.text() });
-    if (!fault) this.source.value = this.chain;
+    const mistake = this.list.mistake();
+    Object.assign(this, { typed: false, isFromControls: true, chain: mistake ? null : this.list.text() });
+    if (!mistake) this.source.value = this.chain;
     // The server's word on the last chain stays up until it has seen this one, so as not to flicker.
-    this.showFault(fault ?? (this.fault?.isAboutChain ? this.fault : null));
+    this.showMistake(mistake ?? (this.mistake?.isAboutChain ? this.mistake : null));
     this.copied.hidden = true;
     this.add.disabled = false;
     if (!this.list.stages.length) this.add.focus(); // The focus went with the last stage.
@@ -102,14 +102,14 @@ export class Editor {
     this.add.disabled = this.chain === null;
     if (found.stages) this.list.show(found.stages);
     this.list.lock(!found.stages);
-    this.showFault(found.error ? { message: found.error, stage: found.stage } : null);
+    this.showMistake(found.error ? { message: found.error, stage: found.stage } : null);
     this.onChange();
   }
 
-  showFault(fault) {
-    this.fault = fault;
-    showMessage(this.error, fault?.message);
-    const neighbour = this.list.cardAt(fault?.stage)?.querySelector(".caption") ?? this.source.parentNode;
+  showMistake(mistake) {
+    this.mistake = mistake;
+    showMessage(this.error, mistake?.message);
+    const neighbour = this.list.cardAt(mistake?.stage)?.querySelector(".caption") ?? this.source.parentNode;
     if (neighbour.nextSibling !== this.error) neighbour.after(this.error);
   }
 

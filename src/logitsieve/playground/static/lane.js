@@ -18,11 +18,11 @@ export class Lane {
     const find = (selector) => this.root.querySelector(selector);
     for (const name of ["charts", "hint", "word", "answers"]) this[name] = find(`.${name}`);
     this.error = find(".text .error");
-    this.box = new TextBox(find(".tokens"), (place) => this.choose(place));
+    this.box = new TextBox(find(".tokens"), (position) => this.choose(position));
     this.bars = new Bars(find(".bars"));
     this.refresh = latest(() => this.explain());
     this.catchUp = latest(() => this.describeTokens());
-    this.editor = new Editor(this.root, page, () => page.chainChanged(this), () => this.place(this.tokens.length));
+    this.editor = new Editor(this.root, page, () => page.chainChanged(this), () => this.requestAt(this.tokens.length));
     this.word.oninput = afterPause(250, this.refresh);
   }
 
@@ -38,15 +38,15 @@ export class Lane {
     return Boolean(this.tokens.at(-1)?.stop);
   }
 
-  // The place that the charts show. No token follows the end.
+  // The position that the charts show. No token follows the end.
   get at() {
     return Math.min(this.page.at ?? Infinity, this.tokens.length - this.hasEnded);
   }
 
-  place(at) {
+  requestAt(at) {
     const { ids, page: { setup, model } } = this;
-    const detours = this.tokens.slice(0, at + 1).map(({ masked }, place) => [place, masked]);
-    const masked = Object.fromEntries(detours.filter(([, found]) => found?.length));
+    const backtracks = this.tokens.slice(0, at + 1).map(({ masked }, position) => [position, masked]);
+    const masked = Object.fromEntries(backtracks.filter(([, found]) => found?.length));
     return { ...setup, model, chain: this.editor.chain ?? "", tokens: ids.slice(0, at), token: ids[at], masked };
   }
 
@@ -57,18 +57,18 @@ export class Lane {
   }
 
   // On a small screen, the bars that this changes can be out of sight.
-  choose(place) {
-    this.page.look(place);
+  choose(position) {
+    this.page.look(position);
     const { top } = this.bars.list.getBoundingClientRect();
     if (top > innerHeight - 100) this.root.querySelector(".text").scrollIntoView({ block: "start" });
   }
 
-  // The tokens that the chain writes next from a place, or null with the reason in view.
+  // The tokens that the chain writes next from a position, or null with the reason in view.
   async drawAt(at) {
     await this.editor.settled();
-    const place = { ...this.place(at), token: null };
-    delete place.masked[at];
-    const found = this.editor.chain === null ? null : await this.ask("step", place);
+    const request = { ...this.requestAt(at), token: null };
+    delete request.masked[at];
+    const found = this.editor.chain === null ? null : await this.ask("step", request);
     if (!found) this.root.querySelector(".error:not([hidden])")?.scrollIntoView({ block: "nearest" });
     const { more, ...first } = found ?? {};
     return found && [first, ...more];
@@ -88,21 +88,21 @@ export class Lane {
     for (const [at, token] of tokens.entries()) {
       if (!this.page.isReady || tokens !== this.tokens) return;
       if ("text" in token) continue;
-      const found = await this.ask("step", this.place(at));
+      const found = await this.ask("step", this.requestAt(at));
       if (!found) return;
       Object.assign(token, found);
       this.page.refresh();
     }
   }
 
-  async ask(route, place) {
+  async ask(route, request) {
     try {
-      const answer = await ask(route, place);
+      const answer = await ask(route, request);
       showMessage(this.error, "");
       return answer;
     } catch (error) {
       showMessage(this.error, error.isAboutChain ? "" : error.message);
-      if (error.isAboutChain && this.editor.chain === place.chain) this.editor.showFault(error);
+      if (error.isAboutChain && this.editor.chain === request.chain) this.editor.showMistake(error);
       return null;
     }
   }
@@ -111,27 +111,27 @@ export class Lane {
     const { at, tokens, page, editor } = this;
     const isWaiting = !page.isReady || tokens.slice(0, at + 1).some((token) => !("text" in token));
     if (isWaiting) this.catchUp();
-    const place = { ...this.place(at), word: this.word.value };
+    const request = { ...this.requestAt(at), word: this.word.value };
     this.charts.ariaBusy = true;
-    const found = isWaiting || editor.chain === null ? null : await this.ask("explain", place);
+    const found = isWaiting || editor.chain === null ? null : await this.ask("explain", request);
     await this.bars.released();
     const data = editor.chain === null ? null : found;
     this.charts.ariaBusy = this.bars.list.inert = !data;
-    if (data && editor.chain === place.chain) editor.showFault(null);
-    this.hint.classList.toggle("fault", Boolean(editor.fault) && !data);
+    if (data && editor.chain === request.chain) editor.showMistake(null);
+    this.hint.classList.toggle("mistake", Boolean(editor.mistake) && !data);
     if (!data) {
-      this.hint.textContent = editor.fault?.message.split("\n")[0] ?? page.obstacle ?? (this.error.textContent || "Working…");
+      this.hint.textContent = editor.mistake?.message.split("\n")[0] ?? page.obstacle ?? (this.error.textContent || "Working…");
       return;
     }
-    const isNext = place.token === undefined;
+    const isNext = request.token === undefined;
     const avoided = tokens[at]?.avoided ?? [];
     this.charts.querySelector("h2").textContent = isNext ? "Next token" : `Token ${at + 1}`;
     this.hint.textContent = isNext
       ? "Choose any token to write it."
       : `${avoided.length ? wentBack(avoided) : ""} Choose another token to branch from here.`.trim();
     this.answers.replaceChildren(...data.answers.map((answer) => element("p", {}, answer)));
-    this.bars.draw(data, place.token, (id) => {
-      if (tokens === this.tokens && id !== place.token) page.branch(this, [...tokens.slice(0, at), { id }]);
+    this.bars.draw(data, request.token, (id) => {
+      if (tokens === this.tokens && id !== request.token) page.branch(this, [...tokens.slice(0, at), { id }]);
     });
     drawOverview(this.charts, data);
     if (this.root.isConnected) scaleBars(this.root.parentNode);

@@ -12,7 +12,7 @@ class Page {
   lanes = [];
   status = { state: "loading" }; // The server's.
   model = ""; // The one whose ids the tokens are.
-  at = null; // The place that the charts show, or null to follow the text.
+  at = null; // The position that the charts show, or null to follow the text.
   opening = {}; // The prompt that the text follows. The field is ahead of it during an edit.
   run = null; // The writing that is under way, with how many tokens it has `left`.
 
@@ -76,15 +76,15 @@ class Page {
     return this.obstacle === null;
   }
 
-  // The first place where both texts have a token and they differ, or -1.
+  // The first position where both texts have a token and they differ, or -1.
   get difference() {
     const [first, second = []] = this.lanes.map((lane) => lane.ids);
-    return first.findIndex((id, place) => place < second.length && id !== second[place]);
+    return first.findIndex((id, position) => position < second.length && id !== second[position]);
   }
 
   get comparison() {
     if (this.difference >= 0) return `The texts first differ at token ${this.difference + 1}`;
-    const broken = this.lanes.findIndex(({ editor }) => editor.fault);
+    const broken = this.lanes.findIndex(({ editor }) => editor.mistake);
     if (broken >= 0) return `Chain ${"AB"[broken]} has a mistake, so it cannot write.`;
     const [shorter, longer] = this.lanes.map(({ tokens }) => tokens.length).sort((a, b) => a - b);
     if (shorter < longer) return `One text is ${longer - shorter} tokens longer. Rewrite compares them from the start.`;
@@ -153,8 +153,8 @@ class Page {
     this.stop();
   }
 
-  look(place) {
-    this.at = this.lanes.some((lane) => place < lane.tokens.length) ? place : null;
+  look(position) {
+    this.at = this.lanes.some((lane) => position < lane.tokens.length) ? position : null;
     this.refresh();
   }
 

@@ -21,7 +21,7 @@ export class StageList {
   }
 
   // A field that does not hold one value.
-  fault() {
+  mistake() {
     for (const [stage, { name, values }] of this.stages.entries()) {
       for (const [parameter, text] of Object.entries(values)) {
         if (faultOf(text)) return { message: `${name}: ${parameter} ${faultOf(text)}`, stage };
@@ -35,19 +35,19 @@ export class StageList {
     this.list.closest("fieldset").disabled = isLocked;
   }
 
-  cardAt(place) {
-    return this.list.children[place];
+  cardAt(position) {
+    return this.list.children[position];
   }
 
   showCaptions(stages) {
-    stages.forEach(({ caption }, place) => {
-      this.stages[place].caption = this.cardAt(place).querySelector(".caption").textContent = caption;
+    stages.forEach(({ caption }, position) => {
+      this.stages[position].caption = this.cardAt(position).querySelector(".caption").textContent = caption;
     });
   }
 
   show(stages) {
     this.stages = stages;
-    this.list.replaceChildren(...stages.map((stage, place) => this.card(stage, place)));
+    this.list.replaceChildren(...stages.map((stage, position) => this.card(stage, position)));
   }
 
   add(name) {
@@ -56,9 +56,9 @@ export class StageList {
     this.rearrange(this.stages.toSpliced(kind.goes_first ? 0 : Infinity, 0, { name, values }));
   }
 
-  rearrange(stages, place, action) {
+  rearrange(stages, position, action) {
     this.show(stages);
-    this.list.children[place]?.querySelector(`[data-action=${action}]`).focus();
+    this.list.children[position]?.querySelector(`[data-action=${action}]`).focus();
     this.onChange();
   }
 
@@ -67,7 +67,7 @@ export class StageList {
     this.rearrange(this.stages.toSpliced(from, 1).toSpliced(to, 0, this.stages[from]), to, action);
   }
 
-  card(stage, place) {
+  card(stage, position) {
     const kind = this.kinds.get(stage.name);
     const last = this.stages.length - 1;
     // An end's button is not disabled outright, or the keyboard's focus would be lost with it.
@@ -81,13 +81,13 @@ export class StageList {
       .filter((p) => (p.main || stage.values[p.name] !== p.default) === wanted)
       .map((p) => this.control(stage, p));
     const others = controls(false);
-    return element("li", { style: coloured(place) },
+    return element("li", { style: coloured(position) },
       element("div", { class: "title" },
         element("strong", { title: kind.summary }, stage.name),
-        button("up", "↑", `Move ${stage.name} up`, place === 0, () => this.move(place, place - 1, "up")),
-        button("down", "↓", `Move ${stage.name} down`, place === last, () => this.move(place, place + 1, "down")),
+        button("up", "↑", `Move ${stage.name} up`, position === 0, () => this.move(position, position - 1, "up")),
+        button("down", "↓", `Move ${stage.name} down`, position === last, () => this.move(position, position + 1, "down")),
         button("remove", "×", `Remove ${stage.name}`, false, () =>
-          this.rearrange(this.stages.toSpliced(place, 1), Math.min(place, last - 1), "remove"))),
+          this.rearrange(this.stages.toSpliced(position, 1), Math.min(position, last - 1), "remove"))),
       ...controls(true),
       element("small", { class: "caption" }, stage.caption ?? ""),
       element("details", {},

@@ -13,7 +13,7 @@ export class TextBox {
 
   constructor(box, onChoose) {
     this.box = box;
-    box.onclick = ({ target }) => target.dataset.place && onChoose(Number(target.dataset.place));
+    box.onclick = ({ target }) => target.dataset.position && onChoose(Number(target.dataset.position));
     box.onkeydown = (event) => moveFocus(event, "ArrowLeft", "ArrowRight")?.click();
     // Scrolling away stops the following, and scrolling to the end starts it again.
     box.onscroll = () => {
@@ -30,18 +30,18 @@ export class TextBox {
     return fill(node, attributes);
   }
 
-  // `lookedAt` is the place that the user chose, or null.
+  // `lookedAt` is the position that the user chose, or null.
   draw({ opening, tokens, at, lookedAt, difference }) {
     const hadFocus = this.box.contains(document.activeElement);
-    const option = (place) =>
-      ({ role: "option", "data-place": place, "aria-selected": place === at, tabindex: place === at ? 0 : -1 });
+    const option = (position) =>
+      ({ role: "option", "data-position": position, "aria-selected": position === at, tabindex: position === at ? 0 : -1 });
     const texts = wholeCharacters(tokens.map(({ text = "…" }) => text));
-    const spans = tokens.map(({ surprise = 0, avoided = [] }, place) => this.span(place, {
-      ...option(place),
-      class: ["token", place === difference && "differs", avoided.length && "went-back"].filter(Boolean).join(" "),
+    const spans = tokens.map(({ surprise = 0, avoided = [] }, position) => this.span(position, {
+      ...option(position),
+      class: ["token", position === difference && "differs", avoided.length && "went-back"].filter(Boolean).join(" "),
       title: `${surprise.toFixed(1)} bits of surprise${avoided.length ? `. ${wentBack(avoided)}` : ""}`,
       style: { "--surprise": Math.min(surprise / MOST_BITS, 1) },
-    }, shown(texts[place])));
+    }, shown(texts[position])));
     const stop = tokens.at(-1)?.stop;
     const end = stop
       ? this.span("ending", { class: "ending" }, ENDINGS[stop])

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from logitsieve.settings.auditing.unseen import could_overturn, is_argmax
+from logitsieve.settings.auditing.unknown_settings import could_overturn, is_argmax
 from logitsieve.settings.engines import native_name, profile_of
 from logitsieve.settings.settings import Settings, changed, provenance
 

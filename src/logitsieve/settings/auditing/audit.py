@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from logitsieve.chain import Chain, Stage
-from logitsieve.core.plan import ChainLike, plan_for
-from logitsieve.core.tokenizer import named_texts
+from logitsieve.plan import ChainLike, plan_for
+from logitsieve.plan.queries import UnresolvedTexts
 from logitsieve.settings.assembly import why_unused
 from logitsieve.settings.auditing import search
 from logitsieve.settings.auditing.advice import Advice, advise
 from logitsieve.settings.auditing.bounds import carry, is_neutral
 from logitsieve.settings.auditing.report import Audit, Link, Verdict
-from logitsieve.settings.auditing.unseen import could_overturn, is_a_search
+from logitsieve.settings.auditing.unknown_settings import could_overturn, is_a_search
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.readers.source import MODEL_FILES
@@ -95,7 +95,7 @@ def _without_text(settings: Settings) -> Chain:
     """The chain in a form that can run on a counterexample, whose tokens have no text."""
 
     def stripped(stage: Builtin) -> Builtin:
-        if not named_texts([stage]):
+        if not UnresolvedTexts([stage]):
             return stage
         parameter = "ids" if isinstance(stage, Ban) else "breakers"
         ids: Any = [item for item in getattr(stage, parameter) if not isinstance(item, str)]
@@ -106,7 +106,8 @@ def _without_text(settings: Settings) -> Chain:
 
 def _unresolved(settings: Settings) -> Iterator[Finding]:
     for step in provenance(settings).steps:
-        if texts := sorted(named_texts([step.runnable])):
+        named = UnresolvedTexts([step.runnable])
+        if texts := sorted(named.words | named.breaker_texts):
             is_ban = isinstance(step.stage, Ban)
             name = step.settings[0] if is_ban else "dry_sequence_breakers"
             message = f"the text {brief(texts)} needs a tokenizer, so the audit goes without it"
@@ -136,7 +137,7 @@ def _judge(chain: Chain) -> tuple[Verdict, search.Counterexample | None]:
 
 
 def _idle_stages(chain: Chain) -> dict[int, str]:
-    """The places of stages that cannot change the draw, and why."""
+    """The positions of stages that cannot change the draw, and why."""
     trail, idle = carry(chain), {}
     # The first stage to leave one token is needed, even if a later one would do the same.
     decisive = next((i for i, bounds in enumerate(trail[1:]) if bounds.most == 1), -1)

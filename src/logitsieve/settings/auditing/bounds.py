@@ -36,7 +36,7 @@ class Bounds:
     most: int = MAX_VOCABULARY
     """No more tokens survive. So the largest probability is at least 1 / most."""
     by_chance: bool = False
-    """A coin, or a tie that a stage made, may have decided which tokens survive."""
+    """A random gate, or a tie that a stage made, may have decided which tokens survive."""
     may_fail: bool = False
     """The last token may have been removed."""
     heat: float = 1.0

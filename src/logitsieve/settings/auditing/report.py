@@ -11,7 +11,7 @@ import numpy as np
 from logitsieve.chain import Chain
 from logitsieve.explaining.tables import percent
 from logitsieve.settings.auditing.search import FILLER, Counterexample
-from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE
+from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings, unread_in
 from logitsieve.settings.writers import PLAIN, Spelling, spell_changes

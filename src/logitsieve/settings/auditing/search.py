@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from logitsieve.chain import Chain, Floats, Ids
-from logitsieve.core.plan import Plan, plan_for
+from logitsieve.plan import Plan, plan_for
 from logitsieve.sampling import probs
 from logitsieve.stages.edit import Allow
 from logitsieve.stages.history import RepetitionPenalty
@@ -126,7 +126,7 @@ def _casts(plan: Plan, longest: int) -> list[_Cast]:
         casts.append(_Cast(np.concatenate([unnamed[:1], allowed]), []))
     for *ending, token in (ids for op in listed for ids in op.sequences[:2]):
         others = usual[usual != token]
-        casts += [_Cast(np.insert(others, place, token), ending) for place in (0, 1)]
+        casts += [_Cast(np.insert(others, index, token), ending) for index in (0, 1)]
     return casts
 
 
@@ -150,8 +150,8 @@ def _candidates(chain: Chain, plain: bool) -> Iterator[tuple[Floats, list[int], 
     if plain:
         casts, histories, tops = casts[:1], histories[:1], tops[:1]
 
-    places = itertools.product(*(range(len(axis)) for axis in (shapes, casts, histories, tops)))
-    for shape, cast, history, top in sorted(places, key=_complexity):
+    indices = itertools.product(*(range(len(axis)) for axis in (shapes, casts, histories, tops)))
+    for shape, cast, history, top in sorted(indices, key=_complexity):
         ids, (who, times) = casts[cast].ids[: len(shapes[shape])], histories[history]
         logits = np.full(max(plan.largest_id, ids.max()) + 1, FILLER)
         logits[ids] = tops[top] - shapes[shape][: len(ids)]
@@ -164,6 +164,6 @@ def _candidates(chain: Chain, plain: bool) -> Iterator[tuple[Floats, list[int], 
         yield logits, [int(ids[who])] * times + casts[cast].ending, negative
 
 
-def _complexity(place: tuple[int, ...]) -> int:
-    shape, cast, history, top = place
+def _complexity(index: tuple[int, ...]) -> int:
+    shape, cast, history, top = index
     return shape + (cast > 0) + (history > 0) + 3 * top

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage
-from logitsieve.core.plan import ChainLike
-from logitsieve.settings.auditing.unseen import UNSTATED_DO_SAMPLE, could_overturn
+from logitsieve.plan import ChainLike
+from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE, could_overturn
 from logitsieve.settings.converting.carrying import carried_over, own_values
 from logitsieve.settings.converting.equivalence import same_order, simplified, without_tie_rules
 from logitsieve.settings.converting.fitting import WHOLE_CONTEXT, fit
@@ -20,7 +20,7 @@ from logitsieve.settings.settings import Settings, build, changed, provenance
 from logitsieve.settings.writers import needs_a_request, write
 from logitsieve.stages.base import Feedback, is_builtin
 from logitsieve.stages.edit import Guidance
-from logitsieve.stages.history import Historical
+from logitsieve.stages.history import HistoryDependent
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK
@@ -223,7 +223,7 @@ class _Target:
 def _whole_windows(stage: Stage) -> Stage:
     depends_on_age = getattr(stage, "slope", 1) != 1 or getattr(stage, "decay", 0)
     if (
-        isinstance(stage, Historical)
+        isinstance(stage, HistoryDependent)
         and (stage.window or 0) >= WHOLE_CONTEXT
         and not depends_on_age
     ):

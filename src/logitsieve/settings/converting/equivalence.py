@@ -104,8 +104,8 @@ def same_order(these: list[Stage], those: list[Stage]) -> bool:
     for stage in these:
         if stage not in rest:
             return False
-        place = rest.index(stage)
-        if not all(_commute(stage, earlier) for earlier in rest[:place]):
+        index = rest.index(stage)
+        if not all(_commute(stage, earlier) for earlier in rest[:index]):
             return False
-        del rest[place]
+        del rest[index]
     return not rest

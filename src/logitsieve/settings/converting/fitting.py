@@ -70,10 +70,10 @@ def _order(profile: Profile, listed: list[str]) -> list[Any]:
         return names or ["temperature"]
     # The other engines expect every stage in the list. Those that are off can stand anywhere.
     every = {str(name): name for name in profile.settings[profile.order.setting].default}
-    places = [place for place, name in enumerate(every) if name in names]
+    indices = [index for index, name in enumerate(every) if name in names]
     order = list(every)
-    for place, name in zip(places, names, strict=True):
-        order[place] = name
+    for index, name in zip(indices, names, strict=True):
+        order[index] = name
     return [every[name] for name in order]
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from logitsieve.settings.engines import llama
 from logitsieve.settings.engines.kobold import KOBOLDCPP
 from logitsieve.settings.engines.mlx import MLX_LM
-from logitsieve.settings.engines.servers import SGLANG, VLLM
 from logitsieve.settings.engines.transformers import TRANSFORMERS
+from logitsieve.settings.engines.vllm_sglang import SGLANG, VLLM
 from logitsieve.settings.engines.webui import WEBUI
 from logitsieve.settings.profile import Profile
 from logitsieve.syntax import closest

@@ -8,7 +8,7 @@ from logitsieve.settings.readers import fields, leftovers
 from logitsieve.settings.readers.commands.script import Script
 from logitsieve.settings.readers.commands.shell import Word
 from logitsieve.settings.readers.commands.variables import Scope
-from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import NotThisFormatError, ReadOptions, Source
 from logitsieve.support.limits import MAX_NESTING, MAX_SCRIPT_BYTES
 
 _COMMANDS = ("entrypoint", "command", "cmd", "args")
@@ -28,7 +28,7 @@ def is_document(data: Any) -> bool:
     return isinstance(data, list) and any(_services(data, ""))
 
 
-def read_document(data: Any, wanted: Wanted) -> Source:
+def read_document(data: Any, wanted: ReadOptions) -> Source:
     services = list(_services(data, ""))
     macros = data.get("macros") if isinstance(data, Mapping) else None
     scripts = [(name, service, *_run(service, macros)) for name, service in services]
@@ -45,8 +45,8 @@ def read_document(data: Any, wanted: Wanted) -> Source:
     for key in ("extends", "<<", "include"):
         if key in chosen or (isinstance(data, Mapping) and key in data):
             source.unread(key, "it brings in settings from elsewhere")
-    for place in (*leftovers.suspects_in(others), *leftovers.suspects_in(data, skipped=done)):
-        source.unread(place, "it is outside the engine's command and environment")
+    for key_path in (*leftovers.suspects_in(others), *leftovers.suspects_in(data, skipped=done)):
+        source.unread(key_path, "it is outside the engine's command and environment")
     return source
 
 

@@ -9,10 +9,10 @@ from logitsieve.settings.readers import (
     json_text,
     leftovers,
     llama_log,
+    llama_presets,
     modelfile,
     ollama_show,
     pairs,
-    presets,
     python,
     systemd,
     yaml_text,
@@ -20,13 +20,13 @@ from logitsieve.settings.readers import (
 from logitsieve.settings.readers.commands import script
 from logitsieve.settings.readers.commands.launches import lay_over
 from logitsieve.settings.readers.recognition import OPENAI_STYLE, UndecidedError
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import Format, NotThisFormatError, ReadOptions, Source
 
-# Of two that start at the same place, the earlier is tried first.
+# Of two that start at the same offset, the earlier is tried first.
 _READERS = (
     llama_log,
     systemd,
-    presets,
+    llama_presets,
     json_text,
     modelfile,
     ollama_show,
@@ -42,7 +42,7 @@ def is_recognised(text: str) -> bool:
     return bool(_candidates(_tidied(text)))
 
 
-def read(text: str, wanted: Wanted) -> Source:
+def read(text: str, wanted: ReadOptions) -> Source:
     text = _tidied(text)
     if not text.strip():
         raise ValueError("the settings are empty")
@@ -78,7 +78,7 @@ def read(text: str, wanted: Wanted) -> Source:
     )
 
 
-def _server_then_client(text: str, start: int, wanted: Wanted) -> Source | None:
+def _server_then_client(text: str, start: int, wanted: ReadOptions) -> Source | None:
     """A server's command, and then the JSON or the Python of a request to it."""
     for reader in (json_text, python):
         if not (found := reader.start(text[start:])):
@@ -86,7 +86,7 @@ def _server_then_client(text: str, start: int, wanted: Wanted) -> Source | None:
         with contextlib.suppress(ValueError):
             server = script.read(text[: start + found], start, wanted)
             client: Source = reader.read(
-                text, start + found, Wanted(wanted.engine or server.engine)
+                text, start + found, ReadOptions(wanted.engine or server.engine)
             )
             is_for_it = client.format == Format.REQUEST and client.engine in ("", server.engine)
             if is_for_it and server.format != Format.REQUEST:
@@ -116,7 +116,7 @@ def _without_prose(text: str) -> tuple[str, str]:
     """What Markdown's fences hold, on the lines where it stood, and the text around them."""
     parts = _FENCE.split(text)
     code = "".join(
-        part if place % 2 else "\n" * part.count("\n") for place, part in enumerate(parts)
+        part if index % 2 else "\n" * part.count("\n") for index, part in enumerate(parts)
     )
     is_markdown = len(parts) > 1 and all(reader is pairs for _, reader in _candidates(parts[0]))
     if is_markdown and _candidates(code):

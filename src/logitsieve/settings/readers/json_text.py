@@ -6,7 +6,7 @@ from typing import Any
 
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import documents, leftovers, python
-from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import NotThisFormatError, ReadOptions, Source
 
 # KoboldCpp logs a request after "Input:", a streamed reply comes after "data:", and transformers
 # prints a config after its class.
@@ -20,7 +20,7 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     repeated: list[tuple[str, Any]] = []
 
     def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     return source
 
 
-def _as_python(text: str, start: int, wanted: Wanted, problem: str) -> Source:
+def _as_python(text: str, start: int, wanted: ReadOptions, problem: str) -> Source:
     """A Python dict begins just as JSON does."""
     try:
         return python.read(text, start, wanted)

@@ -78,7 +78,7 @@ def account_for_text(source: Source, text: str, why: str) -> None:
 
 
 def suspects_in(data: Any, path: str = "", skipped: Collection[int] = ()) -> Iterator[str]:
-    """The places in nested data that seem to give a setting. `skipped` holds objects' ids."""
+    """The paths in nested data that seem to give a setting. `skipped` holds objects' ids."""
     seen, waiting = set(skipped), [(path, data)]
     while waiting:
         path, item = waiting.pop()
@@ -95,11 +95,11 @@ def suspects_in(data: Any, path: str = "", skipped: Collection[int] = ()) -> Ite
                 waiting += [(path, inner) for inner in reversed(item)]
                 continue
             for key, inner in item.items():
-                place = f"{path}.{key}".lstrip(".")
+                key_path = f"{path}.{key}".lstrip(".")
                 if is_suspect(str(key), or_misspelled=False) and id(inner) not in seen:
-                    yield place
+                    yield key_path
                 else:
-                    waiting.append((place, inner))
+                    waiting.append((key_path, inner))
 
 
 def unknown_in(value: Any, depth: int = 3) -> Unknown | None:

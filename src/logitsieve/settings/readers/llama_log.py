@@ -7,7 +7,7 @@ from logitsieve.settings.findings import Finding, Topic
 from logitsieve.settings.readers import leftovers
 from logitsieve.settings.readers.commands import script
 from logitsieve.settings.readers.llama_server import name_the_version
-from logitsieve.settings.readers.source import Format, Source, Wanted, number
+from logitsieve.settings.readers.source import Format, ReadOptions, Source, number
 
 _PAIR = r"\w++[ ]=[ ][-+\w.]++"
 _BLOCK = re.compile(
@@ -32,14 +32,14 @@ def start(text: str) -> int | None:
     return 0 if "repeat_last_n = " in text and _BLOCK.search(text) else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     source = Source(Format.COMMAND_LINE, "llama.cpp", "it is llama.cpp's log", uses_model=False)
     text = _OF_COMPOSE_OR_JOURNALD.sub("", text)
     blocks = list(_BLOCK.finditer(text))
     chains = [found[1].strip() for found in _CHAIN.finditer(text)]
     chains = chains if len(chains) == len(blocks) else ["|".join(sorted({*chains}))] * len(blocks)
     runs = list(dict.fromkeys(zip((block["pairs"] for block in blocks), chains, strict=True)))
-    numbers = [str(place + 1) for place in range(len(runs))]
+    numbers = [str(index + 1) for index in range(len(runs))]
     pairs, chain = runs[wanted.choose(numbers, "logged sampler")]
     for name, value in re.findall(r"(\w++) = ([^\s,]++)", pairs):
         source.set(_RENAMED.get(name, name), number(value))
@@ -53,7 +53,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
 
     rest = text
     if command := _COMMAND.search(text, 0, blocks[0].start()):
-        source.beneath = script.read(text[: command.end()], 0, Wanted(wanted.engine))
+        source.beneath = script.read(text[: command.end()], 0, ReadOptions(wanted.engine))
         rest = text[command.end() :]
         for name, value in source.beneath.entries.items():  # The command has all the decimals.
             if isinstance(value, float) and round(value, 3) == source.entries.get(name):

@@ -9,15 +9,15 @@ import numpy as np
 from logitsieve.settings.engines import PROFILES
 from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import fields, leftovers
-from logitsieve.settings.readers.source import Format, Source, Wanted
+from logitsieve.settings.readers.source import Format, ReadOptions, Source
 
-_PLACES = ("default_generation_settings", "generation_settings", "__verbose")
+_KEYS = ("default_generation_settings", "generation_settings", "__verbose")
 _BESIDE = fields.NOT_SAMPLING | set(
     """n_ctx chat_format reasoning_in_content thinking_forced_open generation_prompt grammar_lazy
     grammar_triggers preserved_tokens penalty_prompt_tokens use_penalty_prompt_tokens
     speculative""".split()
 )
-_AROUND = {*_PLACES, "content", "choices", "prompt", "chat_template", "completion_probabilities"}
+_AROUND = {*_KEYS, "content", "choices", "prompt", "chat_template", "completion_probabilities"}
 _AROUND |= {"chat_template_tool_use", "model_path", "model_alias", "model", "tokens"}
 
 
@@ -26,10 +26,10 @@ def is_document(data: Any) -> bool:
         return bool(data) and all(isinstance(s, Mapping) and "is_processing" in s for s in data)
     if not isinstance(data, Mapping):
         return False
-    return "is_processing" in data or any(isinstance(data.get(key), Mapping) for key in _PLACES)
+    return "is_processing" in data or any(isinstance(data.get(key), Mapping) for key in _KEYS)
 
 
-def read_document(data: Any, wanted: Wanted) -> Source:
+def read_document(data: Any, wanted: ReadOptions) -> Source:
     source = Source(Format.REQUEST, "llama.cpp", "it is how llama-server reports its settings")
     source.uses_model = False  # What it reports already has the model's own.
     source.is_server = True
@@ -41,10 +41,10 @@ def read_document(data: Any, wanted: Wanted) -> Source:
         data = used[0 if is_alike else wanted.choose([str(s.get("id")) for s in used], "slot")]
     elif "is_processing" not in data:
         around = {key: value for key, value in data.items() if key not in _AROUND}
-        for place in leftovers.suspects_in(around):
-            source.unread(place, "it is beside the settings that llama-server reports")
-    for place in ("__verbose", *_PLACES, "params"):
-        data = data[place] if isinstance(data.get(place), Mapping) else data
+        for key_path in leftovers.suspects_in(around):
+            source.unread(key_path, "it is beside the settings that llama-server reports")
+    for key_path in ("__verbose", *_KEYS, "params"):
+        data = data[key_path] if isinstance(data.get(key_path), Mapping) else data
     for name, value in data.items():
         if name in fields.CONSTRAINTS:
             if value:

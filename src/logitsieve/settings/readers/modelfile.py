@@ -5,7 +5,13 @@ import re
 from logitsieve.settings.findings import Topic, unread_in
 from logitsieve.settings.readers import leftovers
 from logitsieve.settings.readers.fields import NOT_SAMPLING
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted, number
+from logitsieve.settings.readers.source import (
+    Format,
+    NotThisFormatError,
+    ReadOptions,
+    Source,
+    number,
+)
 
 _OTHER_INSTRUCTIONS = {"from", "template", "system", "message", "adapter", "license"}
 _OTHER_INSTRUCTIONS |= {"requires", "renderer", "parser"}
@@ -33,10 +39,10 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
-    source, place, bases = Source(Format.MODELFILE, "ollama", "it is a Modelfile"), start, 0
-    while found := _INSTRUCTION.match(text, place):
-        place, word = found.end(), (found["word"] or "").lower()
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
+    source, offset, bases = Source(Format.MODELFILE, "ollama", "it is a Modelfile"), start, 0
+    while found := _INSTRUCTION.match(text, offset):
+        offset, word = found.end(), (found["word"] or "").lower()
         if found["closed"] == "":
             raise ValueError(f'{_line(text, found)} opens """ and nothing closes it')
         if found["word"] in _OF_DOCKER:

@@ -6,7 +6,7 @@ from typing import Any
 
 from logitsieve.settings.engines import PROFILES
 from logitsieve.settings.readers import fields, leftovers, modelfile
-from logitsieve.settings.readers.source import Format, Source, Wanted
+from logitsieve.settings.readers.source import Format, ReadOptions, Source
 from logitsieve.support.limits import refuse_a_long_script
 
 _OWN = {*filter(PROFILES["ollama"].can_state, PROFILES["ollama"].settings), "stop"}
@@ -27,7 +27,7 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     source = Source(Format.MODELFILE, "ollama", "it is how Ollama shows a model's parameters")
     refuse_a_long_script(text, "what Ollama shows")
     section, indent, models = "parameters", 0, 0
@@ -67,7 +67,7 @@ def is_document(data: Any) -> bool:
     )
 
 
-def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
+def read_document(data: Mapping[str, Any], wanted: ReadOptions) -> Source:
     """The reply of `/api/show`."""
     shown, file = data.get("parameters"), data.get("modelfile", "")
     if not isinstance(shown, str | None) or not isinstance(file, str):
@@ -75,8 +75,8 @@ def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
     source = modelfile.read(file, 0, wanted) if shown is None else read(shown, 0, wanted)
     source.is_models_own = True
     rest = {key: value for key, value in data.items() if key not in _SHOWN}
-    for place in leftovers.suspects_in(rest):
-        source.unread(place, "it is no part of what Ollama shows")
+    for key_path in leftovers.suspects_in(rest):
+        source.unread(key_path, "it is no part of what Ollama shows")
     return source
 
 

@@ -7,7 +7,13 @@ from typing import Any
 
 from logitsieve.settings.engines import PROFILES, native_name
 from logitsieve.settings.readers import fields, leftovers, request
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted, number
+from logitsieve.settings.readers.source import (
+    Format,
+    NotThisFormatError,
+    ReadOptions,
+    Source,
+    number,
+)
 from logitsieve.support.limits import refuse_a_long_script
 
 _PAIR = re.compile(
@@ -73,7 +79,7 @@ def start(text: str) -> int | None:
     return 0 if any(name in leftovers.known_names() for name in names) else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     refuse_a_long_script(text, "a list of settings")
     data: dict[str, Any] = {}
     twice = []

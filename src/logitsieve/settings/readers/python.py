@@ -13,7 +13,7 @@ from logitsieve.settings.findings import Topic
 from logitsieve.settings.readers import documents, fields, leftovers, recognition, request
 from logitsieve.settings.readers.python_values import Values, name_of
 from logitsieve.settings.readers.recognition import Guess
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import Format, NotThisFormatError, ReadOptions, Source
 from logitsieve.support.limits import MAX_NESTING, refuse_a_long_script
 
 _CALLS = r"""SamplingParams | GenerationConfig | \.generate | responses\.create | ollama\.chat
@@ -31,7 +31,7 @@ _OF_OPENAI = r"(?i:completions?)\.(?:create|parse|stream)$|responses\.create$"
 _OF_MLX = ("make_sampler", "make_logits_processors")
 
 
-class Use(NamedTuple):
+class CallSite(NamedTuple):
     """A place where the code gives settings."""
 
     node: ast.expr
@@ -54,7 +54,7 @@ def start(text: str) -> int | None:
     return (_ASSIGNMENT.search(text, 0, found.start()) or found).start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     refuse_a_long_script(text, "Python", NotThisFormatError)
     tree, code, skipped = _parse("\n" * text.count("\n", 0, start) + text[start:])
     values = Values(tree, code)
@@ -85,7 +85,7 @@ def read(text: str, start: int, wanted: Wanted) -> Source:
     return source
 
 
-def _source(use: Use, values: Values, wanted: Wanted) -> Source:
+def _source(use: CallSite, values: Values, wanted: ReadOptions) -> Source:
     name = values.text_of(use.node).partition("(")[0]
     try:
         if isinstance(use.node, ast.Dict) and not (use.engine or use.url):
@@ -105,11 +105,11 @@ def _source(use: Use, values: Values, wanted: Wanted) -> Source:
     source.model = use.model or source.model
     source.is_python = isinstance(use.node, ast.Call) and use.url in (None, "/api/chat")
     if re.search(_OF_OPENAI, name):
-        source.place = "extra_body"
+        source.parent_key = "extra_body"
     return source
 
 
-def _last_name(use: Use) -> str:
+def _last_name(use: CallSite) -> str:
     return name_of(use.node).rpartition(".")[2] if isinstance(use.node, ast.Call) else ""
 
 
@@ -142,7 +142,7 @@ def _tree(code: str) -> ast.Module:
         raise SyntaxError(str(error)) from None
 
 
-def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[Use]:
+def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[CallSite]:
     """Calls come first, since they take in the dicts that they are given."""
     nodes = list(ast.walk(tree))
     calls = sorted((n for n in nodes if isinstance(n, ast.Call)), key=lambda n: n.lineno)
@@ -164,7 +164,7 @@ def _uses(tree: ast.Module, values: Values, text: str) -> Iterator[Use]:
             if is_whole or names & {*leftovers.known_names(), "messages", *recognition.NESTS}:
                 is_of_sglang = "import sglang" in text and "sampling_params" not in names
                 engine = "sglang" * is_of_sglang
-                yield Use(node, values.of(node), engine, Format.REQUEST, url or None)
+                yield CallSite(node, values.of(node), engine, Format.REQUEST, url or None)
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:
@@ -176,7 +176,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
 
 def _call(
     call: ast.Call, values: Values, text: str, makers: list[ast.Call], url: str
-) -> Use | None:
+) -> CallSite | None:
     name, given = name_of(call), set(_names_in(call))
     last = name.rpartition(".")[2]
     if call in makers or last == "GenerationConfig":
@@ -184,37 +184,39 @@ def _call(
         data = values.arguments(call)
         if last != "GenerationConfig":
             is_anothers = re.search(r"from (?!vllm)\w[\w.]* import.*SamplingParams", text)
-            return Use(
+            return CallSite(
                 call, data, "mlx-lm" if last in _OF_MLX else "vllm", is_known=not is_anothers
             )
         is_sure = "transformers" in text or bool(given & {"do_sample", "max_new_tokens"})
-        return Use(call, data, "transformers" if is_sure else "", is_known=is_sure)
+        return CallSite(call, data, "transformers" if is_sure else "", is_known=is_sure)
     if re.search(_OF_OPENAI, name):
         data = {"model": ""} | values.arguments(call)
         guess = recognition.by_address(url)
-        return Use(call, data, guess.engine if guess else "", Format.REQUEST)
+        return CallSite(call, data, guess.engine if guess else "", Format.REQUEST)
     if last in ("post", "request") and (
         body := [k for k in call.keywords if k.arg in ("json", "data")]
     ):
         values.seen.update((call, *call.keywords))
         data = values.of(body[0].value)
         values.unpacked += [] if isinstance(data, dict) else [values.text_of(body[0])]
-        return Use(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, url)
+        return CallSite(call, data if isinstance(data, dict) else {}, "", Format.REQUEST, url)
     if last in ("chat", "generate") and ("options" in given or re.match(_OF_OLLAMA, name + text)):
-        return Use(call, values.arguments(call), "ollama", Format.REQUEST, "/api/chat")
+        return CallSite(call, values.arguments(call), "ollama", Format.REQUEST, "/api/chat")
     made_by = values.resolved(call.func)
     is_llama = isinstance(made_by, ast.Call) and name_of(made_by).startswith("Llama")
     if is_llama or last in ("create_completion", "create_chat_completion"):
-        return Use(call, values.arguments(call), "llama-cpp-python")
+        return CallSite(call, values.arguments(call), "llama-cpp-python")
     if last in ("generate", "stream_generate", "chat") and makers:
         _hand_over(call, values, makers)
     elif last in ("generate", "chat") and re.search(r"\bLLM\(", text) and "vllm" in text:
         values.unpacked += [values.text_of(arg) for arg in call.args[1:]]
-        return Use(call, values.arguments(call), "vllm", model=_model_of(call, values))
+        return CallSite(call, values.arguments(call), "vllm", model=_model_of(call, values))
     elif last == "generate" and _is_of_transformers(name, given, text):
-        return Use(call, _with_config(call, values), "transformers", model=_model_of(call, values))
+        return CallSite(
+            call, _with_config(call, values), "transformers", model=_model_of(call, values)
+        )
     elif name not in ("dict", "Options") and given & leftovers.known_names() - {"seed"}:
-        return Use(call, values.arguments(call), is_known=False)
+        return CallSite(call, values.arguments(call), is_known=False)
     return None
 
 

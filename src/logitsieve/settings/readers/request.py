@@ -50,7 +50,7 @@ def read(
 
     if whose in ("vllm", "sglang") and isinstance(top.get("model"), str):
         source.model = top["model"]
-    source.place = next((nest for nest in nests if NESTS[nest] == whose), "")
+    source.parent_key = next((nest for nest in nests if NESTS[nest] == whose), "")
     if whose == "ollama":
         _keep_to_ollamas_level(source, levels, names)
     for nest, level in levels.items():
@@ -116,10 +116,10 @@ def _keep_to_ollamas_level(
     """Its own routes read only `options`, and its OpenAI-style routes only the top level."""
     if source.openai_style:
         ignored, why = levels.get("options", {}), 'an OpenAI-style request has no "options"'
-        source.place = ""
+        source.parent_key = ""
     elif levels.get("options") is not None or names & {"model", "messages", "prompt"}:
         ignored, why = levels[""], 'Ollama reads it only inside "options"'
-        source.place = "options"
+        source.parent_key = "options"
     else:
         return  # The mapping is the options themselves.
     for name in [name for name in ignored if PROFILES["ollama"].can_state(name)]:

@@ -8,7 +8,7 @@ from logitsieve.settings.engines import PROFILES
 from logitsieve.settings.findings import Finding, Topic
 from logitsieve.settings.profile import Profile
 from logitsieve.settings.readers import leftovers
-from logitsieve.settings.readers.source import Format, Source, Wanted
+from logitsieve.settings.readers.source import Format, ReadOptions, Source
 
 _KOBOLD, _WEBUI = "koboldcpp", "text-generation-webui"
 _LLAMA = ("llama.cpp", "llama.cpp-2024")
@@ -81,7 +81,7 @@ def _preset_in(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return data["preset"] if is_export else data
 
 
-def read_document(data: Mapping[str, Any], wanted: Wanted) -> Source:
+def read_document(data: Mapping[str, Any], wanted: ReadOptions) -> Source:
     data = _preset_in(data)
     if "chat_completion_source" in data:
         raise ValueError(

@@ -41,7 +41,7 @@ class Unknown:
 
 
 @dataclass
-class Wanted:
+class ReadOptions:
     """What the user said about the source."""
 
     engine: str | None = None
@@ -87,7 +87,7 @@ class Source:
     """The path or hub name of the model that it names."""
     unseen: tuple[str, ...] = ()
     """Settings that the engine may have been given, and that this kind of source never shows."""
-    place: str = ""
+    parent_key: str = ""
     """The flag or key inside which the engine looks for settings."""
     is_python: bool = False
     """The settings are keyword arguments."""

@@ -4,7 +4,7 @@ import re
 
 from logitsieve.settings.readers.commands.script import Script
 from logitsieve.settings.readers.commands.variables import Scope
-from logitsieve.settings.readers.source import Source, Wanted
+from logitsieve.settings.readers.source import ReadOptions, Source
 from logitsieve.support.limits import refuse_a_long_script
 
 _START = re.compile(
@@ -19,7 +19,7 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     refuse_a_long_script(text, "a systemd unit")
     script, scope, commands, files = Script(), Scope(), list[str](), []
     body = re.sub(r"(?m)^[ \t]*+[#;].*\n?", "", text[start:])

@@ -36,7 +36,10 @@ def is_document(data: Any, engine: str | None) -> bool:
 
 def read_document(data: Mapping[Any, Any]) -> Source:
     source = servers.read(Program("vllm", [], "vllm", list(_words(data))))
-    source.reason, source.place = "it is a config file for vllm serve", "override-generation-config"
+    source.reason, source.parent_key = (
+        "it is a config file for vllm serve",
+        "override-generation-config",
+    )
     return source
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from logitsieve.settings.readers import deployments, documents, pairs, sillytavern, vllm_config
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import Format, NotThisFormatError, ReadOptions, Source
 from logitsieve.support.limits import MAX_NESTING, MAX_SCRIPT_BYTES, refuse_a_long_script
 
 _KEY = r"""(?:-[ ]+)?["']?[A-Za-z][\w./-]{0,80}["']?:"""
@@ -18,7 +18,7 @@ def start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     found = _load(text, start)
     data: Any = found[0] if len(found) == 1 else found
     if vllm_config.is_document(data, wanted.engine):

@@ -35,7 +35,7 @@ def key_for(precision: np.dtype[Any]) -> str:
 def _values() -> list[Any]:
     values = [getattr(constants, name) for name in constants.__all__]
     # The structs are those that this process will fill in, even if the files have since changed.
-    structs = layout.Instruction, layout.Program, layout.Job, layout.Call, layout.Row
+    structs = layout.Instruction, layout.Program, layout.RowJob, layout.BatchHeader, layout.Row
     return [
         *(list(value) if isinstance(value, enum.EnumType) else value for value in values),
         *(struct.names() for struct in structs),
@@ -71,9 +71,9 @@ def folders() -> list[Path]:
         )
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, "logitsieve")]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    address = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     # With no home folder the path stays relative, and is no place for machine code.
-    return [_BACKEND / "__pycache__", *[Path(home, "logitsieve")] * Path(home).is_absolute()]
+    return [_BACKEND / "__pycache__", *[Path(address, "logitsieve")] * Path(address).is_absolute()]
 
 
 def sealed(key: str, code: bytes) -> bytes:

@@ -20,11 +20,11 @@ from numba.extending import (
 
 from logitsieve.backends.cpu.structs import (
     FIELD_BYTES,
-    Cells,
     Doubles,
     Int32s,
     Int64s,
     Pointer,
+    RawLogits,
     Struct,
     UInt16s,
 )
@@ -35,8 +35,8 @@ _T = TypeVar("_T")
 class _StructType(types.Type):
     def __init__(self, declared: type[Struct], precision: Any) -> None:
         self.fields = {
-            name: (FIELD_BYTES * place, _numba_type(kind, precision))
-            for place, (name, kind) in enumerate(declared.__annotations__.items())
+            name: (FIELD_BYTES * location, _numba_type(kind, precision))
+            for location, (name, kind) in enumerate(declared.__annotations__.items())
         }
         super().__init__(f"{declared.__name__}_{precision}")
 
@@ -45,7 +45,9 @@ def _numba_type(declared: Any, precision: Any) -> Any:
     if issubclass(declared, Struct):
         return _StructType(declared, precision)
     if issubclass(declared, Pointer):
-        return types.CPointer(precision if declared is Cells else getattr(types, declared.element))
+        return types.CPointer(
+            precision if declared is RawLogits else getattr(types, declared.element)
+        )
     return {int: types.int64, float: types.float64}[declared]
 
 
@@ -62,8 +64,8 @@ class _Fields(AttributeTemplate):
 
 def _field(context: Any, builder: Any, struct: _StructType, base: Any, name: str) -> Any:
     offset, kind = struct.fields[name]
-    place = builder.gep(base, [ir.IntType(64)(offset)])
-    return builder.bitcast(place, context.get_value_type(kind).as_pointer())
+    location = builder.gep(base, [ir.IntType(64)(offset)])
+    return builder.bitcast(location, context.get_value_type(kind).as_pointer())
 
 
 @lower_getattr_generic(_StructType)
@@ -92,7 +94,7 @@ def caster(declared: type[_T]) -> Callable[[int], _T]:
 
 
 def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
-    """Like `caster`, for types that hold `Cells`. It takes a sample of them too."""
+    """Like `caster`, for types that hold `RawLogits`. It takes a sample of them too."""
 
     def at(_: Any, address: Any, like: Any) -> Any:
         return _numba_type(declared, getattr(like, "dtype", like))(types.int64, like), _from_address
@@ -100,7 +102,7 @@ def caster_like(declared: type[_T]) -> Callable[[int, Any], _T]:
     return cast(Callable[[int, Any], _T], intrinsic(at))
 
 
-doubles_at, cells_at = caster(Doubles), caster_like(Cells)
+doubles_at, raw_logits_at = caster(Doubles), caster_like(RawLogits)
 uint16s_at, int32s_at, int64s_at = caster(UInt16s), caster(Int32s), caster(Int64s)
 
 

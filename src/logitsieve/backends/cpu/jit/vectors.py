@@ -175,12 +175,12 @@ class Block:
         return loop(lambda index, *sums: step(self.load(index), *sums), *starts)
 
     def load(self, index: Any) -> Vector:
-        place = self.builder.gep(self._first, [index])
-        return Vector(self.builder, self.builder.load(place, align=1))
+        address = self.builder.gep(self._first, [index])
+        return Vector(self.builder, self.builder.load(address, align=1))
 
     def put(self, index: Any, vector: Vector) -> None:
-        place = self.builder.gep(self._first, [index])
-        self.builder.store(vector.to(self.element).value, place, align=1)
+        address = self.builder.gep(self._first, [index])
+        self.builder.store(vector.to(self.element).value, address, align=1)
 
     def scalar(self, index: int) -> Any:
         return self.builder.load(self.builder.gep(self._pointer, [INT32(index)]), align=1)

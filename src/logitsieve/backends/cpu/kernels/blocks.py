@@ -1,6 +1,6 @@
 """Everything that is done to 128 logits at once.
 
-`low` and `high` bound a window, ends included, and must be exact at the block's precision.
+`low` and `high` bound a range, ends included, and must be exact at the block's precision.
 Logits outside it count as removed.
 """
 
@@ -28,30 +28,30 @@ from logitsieve.backends.cpu.jit.vectors import (
     loop,
     on_block,
 )
-from logitsieve.backends.cpu.kernels.curves import CURVES, Token
+from logitsieve.backends.cpu.kernels.curves import CURVES, CurveInput
 
 Gap = Callable[[Vector], Vector]
-"""Gives each cell's distance from some level."""
+"""Gives each raw logit's distance from some level."""
 
 
 @on_block(float64, int64)
-def peak_and_nan(block: Block) -> Any:
+def max_and_nan(block: Block) -> Any:
     """The largest value, and something other than 0 if there is a NaN."""
-    vectors, peaks, nans = iter(block), [], []
+    vectors, maxima, nans = iter(block), [], []
     for a, b in zip(vectors, vectors, strict=True):
-        peaks.append(a.max(b))
+        maxima.append(a.max(b))
         nans.append(a.either_is_nan(b).convert("sext", INT32))
-    return largest(peaks), functools.reduce(operator.or_, nans).is_negative().bits()
+    return largest(maxima), functools.reduce(operator.or_, nans).is_negative().bits()
 
 
 @on_block(float64)
-def peak_up_to(block: Block, high: Vector) -> Any:
+def max_up_to(block: Block, high: Vector) -> Any:
     return largest(x.where(x <= high, -math.inf) for x in block)
 
 
 @on_block(int64, float64, float64)
 def extent(block: Block, low: Vector, high: Vector) -> Any:
-    """How many values are in the window, the least of them and the most."""
+    """How many values are in the range, the least of them and the most."""
 
     def step(x: Vector, count: Vector, least: Vector, most: Vector) -> tuple[Vector, ...]:
         inside = x.within(low, high)
@@ -68,7 +68,7 @@ def extent(block: Block, low: Vector, high: Vector) -> Any:
 
 @on_block(int64, int64)
 def members(block: Block, low: Vector, high: Vector) -> Any:
-    """A bit for each value in the window: the first 64, and the rest."""
+    """A bit for each value in the range: the first 64, and the rest."""
     builder, words = block.builder, [INT64(0), INT64(0)]
     for index, x in enumerate(block):
         word, shift = divmod(index * LANES, 64)
@@ -96,13 +96,13 @@ def sum_moments(block: Block, low: Vector, high: Vector, gap_of: Gap, rate: Vect
 
 @on_block(float64)
 def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> Any:
-    """The sum of the weights `2 ** ((x - top) * rate)`. The window must keep them over 2**-120."""
+    """The sum of the weights `2 ** ((x - top) * rate)`. The range must keep them over 2**-120."""
     return sum_mass(block, low, high, lambda x: x - top, rate)
 
 
 @on_block(float64)
 def whole_mass(block: Block, top: Vector) -> Any:
-    """The sum of `exp(x - top)`. With no window to test, the least weights are raised to 1e-30."""
+    """The sum of `exp(x - top)`. With no range to test, the least weights are raised to 1e-30."""
 
     def step(x: Vector, total: Vector) -> tuple[Vector, ...]:
         return (total + (x - top).max(-69.0).exp2(math.log2(math.e)),)
@@ -132,7 +132,7 @@ def spread(block: Block, low: Vector, high: Vector, unit: Vector, origin: Vector
 
 
 def _after_last(conditions: Iterable[Vector]) -> Any:
-    """How many places follow the last at which a condition holds; `BLOCK` if there is none."""
+    """How many positions follow the last at which a condition holds; `BLOCK` if there is none."""
     wide = ir.IntType(BLOCK)
     bits = wide(0)
     for index, condition in enumerate(conditions):
@@ -144,7 +144,7 @@ def _after_last(conditions: Iterable[Vector]) -> Any:
 
 @on_block(int64)
 def since_pair(ids: Block, earlier_ids: Block, token: Vector, earlier_token: Vector) -> Any:
-    """How many ids follow the last place at which both blocks hold their token."""
+    """How many ids follow the last position at which both blocks hold their token."""
     pairs = zip(ids, earlier_ids, strict=True)
     return _after_last(a.integer_equals(token) & b.integer_equals(earlier_token) for a, b in pairs)
 
@@ -183,9 +183,9 @@ def exponentiate(block: Block) -> None:
 def write(
     block: Block, out: Block, low: Vector, high: Vector, formula: Callable[[Vector, Any], Vector]
 ) -> Any:
-    """Write `formula(x, index)`, kept finite, for the window's values and -inf for the others.
+    """Write `formula(x, index)`, kept finite, for the range's values and -inf for the others.
 
-    Returns the least and the most that were written for the window.
+    Returns the least and the most that were written for the range.
     """
     lowest = float(np.finfo(np.float32 if out.element == SINGLE else np.float64).min)
 
@@ -234,7 +234,7 @@ def write_guided(
     return write(block, out, low, high, guide)
 
 
-def _curve(token: Token, rule: Vector, *numbers: Vector) -> Vector:
+def _curve(token: CurveInput, rule: Vector, *numbers: Vector) -> Vector:
     """NaN for an unknown rule."""
     cases = {key: functools.partial(formula, token, *numbers) for key, formula in CURVES.items()}
     return by_case(rule, cases, token.gap.like(math.nan))
@@ -246,22 +246,22 @@ def write_curve(
     out: Block,
     low: Vector,
     high: Vector,
-    cell: Vector,
+    raw: Vector,
     scale: Vector,
-    cell_gap: Vector,
-    cell_probability: Vector,
+    raw_gap: Vector,
+    raw_probability: Vector,
     top: Vector,
     rule: Vector,
     a: Vector,
     b: Vector,
     state: Vector,
 ) -> Any:
-    """A curve's new logits, given the gap and the probability of the top cell."""
+    """A curve's new logits, given the gap and the probability of the top raw logit."""
 
     def curve(x: Vector, _: Any) -> Vector:
-        below = (x - cell) * scale
-        probability = (below * math.log2(math.e)).max(-60.0).exp2(1.0) * cell_probability
-        return _curve(Token(below + cell_gap, x.like(top), probability), rule, a, b, state)
+        below = (x - raw) * scale
+        probability = (below * math.log2(math.e)).max(-60.0).exp2(1.0) * raw_probability
+        return _curve(CurveInput(below + raw_gap, x.like(top), probability), rule, a, b, state)
 
     return write(block, out, low, high, curve)
 
@@ -277,10 +277,12 @@ def curve_listed(
     b: Vector,
     state: Vector,
 ) -> None:
-    """The same for listed logits, in place."""
+    """The same for the sparse list."""
 
     def step(index: Any, unused: Vector) -> tuple[Vector, ...]:
-        token = Token((values.load(index) - top).max(-LARGEST), top, weights.load(index) / total)
+        token = CurveInput(
+            (values.load(index) - top).max(-LARGEST), top, weights.load(index) / total
+        )
         curved = _curve(token, rule, a, b, state)
         values.put(index, curved.like(-LARGEST).max(curved))  # In this order, a NaN stays.
         return (unused,)

@@ -14,32 +14,32 @@ from logitsieve.backends.cpu.constants import (
 )
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels import blocks
-from logitsieve.backends.cpu.kernels.bracket import BY_RANK, Goal
+from logitsieve.backends.cpu.kernels.boundary import BY_RANK, Goal
 from logitsieve.backends.cpu.kernels.formulas import gap
-from logitsieve.backends.cpu.kernels.measure import (
+from logitsieve.backends.cpu.kernels.history_matching import is_listed_alone
+from logitsieve.backends.cpu.kernels.nucleus import keep_small_nucleus
+from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_best, keep_prefix, list_best
+from logitsieve.backends.cpu.kernels.reductions import (
     count_between,
     count_from,
     deviation,
     moments,
     total_mass,
 )
-from logitsieve.backends.cpu.kernels.nucleus import keep_small_nucleus
-from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_best, keep_prefix, list_best
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     above,
     block_of,
     divide,
     drop_removed,
-    is_bent,
+    has_smoothing,
     keep_between,
-    narrow_window,
+    move_to_list,
+    narrow_range,
     pop_member,
-    take,
+    raw_range,
     top_logit,
-    window,
 )
-from logitsieve.backends.cpu.kernels.sequences import is_listed_alone
 from logitsieve.backends.cpu.layout import Instruction, Row
 
 TEMPERATURE, DYNAMIC = int(Rule.TEMPERATURE), int(Rule.DYNAMIC)
@@ -128,7 +128,7 @@ def cut(row: Row, op: Instruction, state: float) -> bool:
                 keep_prefix(row, count_goal(centre, op.k, top), op.keep_ties)
                 top = top_logit(row)
         if op.a < 1:
-            if op.rule == TOP_P and not is_bent(row):
+            if op.rule == TOP_P and not has_smoothing(row):
                 total = keep_small_nucleus(row, op, top)
                 if total == 0:
                     return True
@@ -157,7 +157,7 @@ def cut(row: Row, op: Instruction, state: float) -> bool:
 def tail_free_count(row: Row, op: Instruction, top: float) -> int:
     """Sort ever more of the best tokens, until the rest can no longer move the boundary."""
     weights, depth, total = row.weights, 64, 0.0
-    while not row.out_of_room:
+    while not row.overflowed:
         listed = list_best(row, depth)
         complete = listed < depth
         if listed <= 2:
@@ -166,27 +166,29 @@ def tail_free_count(row: Row, op: Instruction, top: float) -> int:
             weights[index] = math.exp(weights[index] - top)
         # Second differences further down add up to at most twice the weight where they start.
         unseen = 0.0 if complete else 2 * weights[listed - 2]
-        bent = 0.0
+        curvature = 0.0
         for index in range(listed - 2):
-            bend = weights[index + 2] - weights[index + 1] - (weights[index + 1] - weights[index])
-            bent += abs(bend)
-            weights[index] = bent
+            second_difference = (
+                weights[index + 2] - weights[index + 1] - (weights[index + 1] - weights[index])
+            )
+            curvature += abs(second_difference)
+            weights[index] = curvature
 
         # No weight exceeds 1, so the vocabulary bounds their total and a pass is seldom needed.
-        if total == 0 and bent <= FLAT_CURVE * row.vocabulary:
+        if total == 0 and curvature <= FLAT_CURVE * row.vocabulary:
             total = total_mass(row, top)
             continue  # That pass wrote over the list.
-        if bent + unseen <= FLAT_CURVE * total:
-            places = count_from(row, -INF) - 2
-            place = int(op.a * places)
-            place += (place + 1) / places <= op.a
-            place -= place / places > op.a
-            return place if max(place, op.min_keep) < places else row.vocabulary
-        if bent > FLAT_CURVE * total:
+        if curvature + unseen <= FLAT_CURVE * total:
+            ranks = count_from(row, -INF) - 2
+            offset = int(op.a * ranks)
+            offset += (offset + 1) / ranks <= op.a
+            offset -= offset / ranks > op.a
+            return offset if max(offset, op.min_keep) < ranks else row.vocabulary
+        if curvature > FLAT_CURVE * total:
             earliest = latest = 0
             for index in range(listed - 2):
-                earliest += weights[index] / bent <= op.a
-                latest += weights[index] / (bent + unseen) <= op.a
+                earliest += weights[index] / curvature <= op.a
+                latest += weights[index] / (curvature + unseen) <= op.a
             if earliest == latest and max(latest, op.min_keep) < listed - 2:
                 return latest
             if complete:
@@ -232,13 +234,13 @@ def zipf_count(row: Row, mu: float) -> int:
 @kernel
 def highest_id_at(row: Row, value: float) -> int:
     token = -1
-    low, high = window(row, value, value)
+    low, high = raw_range(row, value, value)
     for block in range(row.blocks - 1, -1, -1):
-        if token < 0 and row.peaks[block] >= low:
+        if token < 0 and row.maxima[block] >= low:
             first, second = blocks.members(block_of(row, block), low, high)
             while first | second:
-                place, first, second = pop_member(first, second)
-                token = block * BLOCK + place
+                offset, first, second = pop_member(first, second)
+                token = block * BLOCK + offset
     for index in range(row.size):
         if row.values[index] == value:
             token = max(token, row.ids[index])
@@ -265,11 +267,11 @@ def cut_top(row: Row, op: Instruction) -> bool:
     last = -1
     if not op.keep_ties:
         last = highest_id_at(row, lowest)
-        take(row, last)
+        move_to_list(row, last)
     for index in range(op.sequences):
-        take(row, op.ids[index])
-    low, high = window(row, -INF, -above(-lowest))
-    narrow_window(row, low, high)
+        move_to_list(row, op.ids[index])
+    low, high = raw_range(row, -INF, -above(-lowest))
+    narrow_range(row, low, high)
     for index in range(row.size):
         token = row.ids[index]
         if row.values[index] >= lowest and token != last and not is_listed_alone(op, token):

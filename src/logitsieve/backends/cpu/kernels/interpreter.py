@@ -4,102 +4,102 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.constants import BLOCK, FAULTS, TOSS, Fault, Kind
+from logitsieve.backends.cpu.constants import BLOCK, ERROR_CODES, RANDOM_GATES, ErrorCode, Kind
 from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.jit.memory import address_of, advance, doubles_at
+from logitsieve.backends.cpu.kernels.block_maxima import summarise
 from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
-from logitsieve.backends.cpu.kernels.edits import edit
-from logitsieve.backends.cpu.kernels.noise import coin
-from logitsieve.backends.cpu.kernels.race import draw_token
+from logitsieve.backends.cpu.kernels.dense_edits import curve, rewrite
+from logitsieve.backends.cpu.kernels.gumbel_max import draw_token
+from logitsieve.backends.cpu.kernels.history_matching import instruction
+from logitsieve.backends.cpu.kernels.input_row import read_block
+from logitsieve.backends.cpu.kernels.noise import gate
 from logitsieve.backends.cpu.kernels.results import logprob_of, normaliser, write_row, write_top
-from logitsieve.backends.cpu.kernels.rewrites import curve, rewrite
-from logitsieve.backends.cpu.kernels.row import INF, logit_of_token, top_cell
-from logitsieve.backends.cpu.kernels.sequences import instruction
+from logitsieve.backends.cpu.kernels.row import INF, logit_of_token, top_raw
 from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING, smooth
-from logitsieve.backends.cpu.kernels.source import read_block
-from logitsieve.backends.cpu.kernels.summary import summarise
+from logitsieve.backends.cpu.kernels.sparse_edits import edit
 from logitsieve.backends.cpu.layout import (
     DRAW,
     LEARNED,
     LOGPROB,
     LOGPROBS,
-    PICK,
     PROBS,
     RAW_LOGPROB,
+    SAMPLE,
     SCORE_AND_RAW,
-    Call,
-    Job,
+    BatchHeader,
     Row,
+    RowJob,
 )
 
 SCALE, CEILING, EDIT = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT))
 REWRITE, CURVE = int(Kind.REWRITE), int(Kind.CURVE)
-NAN, INFINITE, ALL_MASKED = map(int, (Fault.NAN, Fault.INFINITE, Fault.ALL_MASKED))
-MASK_LEFT_NONE, STAGE_LEFT_NONE = int(Fault.MASK_LEFT_NONE), int(Fault.STAGE_LEFT_NONE)
-UNKNOWN_RULE = int(Fault.UNKNOWN_RULE)
+NAN, INFINITE, ALL_MASKED = map(int, (ErrorCode.NAN, ErrorCode.INFINITE, ErrorCode.ALL_MASKED))
+MASK_LEFT_NONE, STAGE_LEFT_NONE = int(ErrorCode.MASK_LEFT_NONE), int(ErrorCode.STAGE_LEFT_NONE)
+UNKNOWN_RULE = int(ErrorCode.UNKNOWN_RULE)
 
 
 @kernel
-def execute(row: Row, call: Call, job: Job, stop: int) -> int:
-    """Apply the first `stop` instructions. Returns 0, or a fault's token."""
+def execute(row: Row, call: BatchHeader, job: RowJob, stop: int) -> int:
+    """Apply the first `stop` instructions. Returns 0, or an error's token."""
     for index in range(stop):
         op = instruction(job, index)
-        if op.coin >= 0:
-            tossed = call.coins == TOSS
-            if not (coin(job, op.coin) < op.chance if tossed else call.coins >> op.coin & 1):
+        if op.gate >= 0:
+            is_random = call.gates == RANDOM_GATES
+            if not (gate(job, op.gate) < op.chance if is_random else call.gates >> op.gate & 1):
                 continue
-        state, fault, known = job.state[op.slot] if op.slot >= 0 else 0.0, 0, True
+        state, error_code, known = job.state[op.slot] if op.slot >= 0 else 0.0, 0, True
         if op.kind == SCALE:
             known = scale(row, op)
         elif op.kind == EDIT:
             known = edit(row, op, job)
         elif op.kind == REWRITE:
-            fault = rewrite(row, op, job)
+            error_code = rewrite(row, op, job)
         elif op.rule == SMOOTHING:
             smooth(row, op)
         elif op.kind == CURVE:
-            fault = curve(row, op, job, state)
+            error_code = curve(row, op, job, state)
         elif op.kind == CEILING:
             known = cut_top(row, op)
         else:
             known = cut(row, op, state)
         if not known:
-            fault = UNKNOWN_RULE
-        elif not fault and (row.out_of_room or (row.size == 0 and top_cell(row) == -INF)):
-            fault = (
+            error_code = UNKNOWN_RULE
+        elif not error_code and (row.overflowed or (row.size == 0 and top_raw(row) == -INF)):
+            error_code = (
                 STAGE_LEFT_NONE  # If it was room that ran out, the caller does not look at this.
             )
-        if fault:
-            return -(fault + FAULTS * op.stage)
+        if error_code:
+            return -(error_code + ERROR_CODES * op.stage)
     return 0
 
 
 @kernel
-def run_row(row: Row, call: Call, job: Job, source: int) -> int:
-    """Returns the row's token or its fault. Other results go to `job.out`."""
+def run_row(row: Row, call: BatchHeader, job: RowJob, source: int) -> int:
+    """Returns the row's token or its error code. Other results go to `job.out`."""
     row.source, row.storage, row.mask = source, call.storage, job.mask
     length, masked = job.program.length, address_of(job.mask) != 0
     is_changed = length > 0 or masked  # If not, the model's own sum is the chain's.
-    raw_top, raw_total = summarise(row, call.wanted == SCORE_AND_RAW and is_changed)
+    raw_top, raw_total = summarise(row, call.mode == SCORE_AND_RAW and is_changed)
     if not abs(raw_top) < INF:
         return -INFINITE if raw_top > 0 else -ALL_MASKED if raw_top < 0 else -NAN
-    if masked and top_cell(row) == -INF:
+    if masked and top_raw(row) == -INF:
         return -MASK_LEFT_NONE
 
-    tested = call.wanted == PICK and job.program.tested >= 0
-    stop = job.program.tested if tested else length
+    rejects = call.mode == SAMPLE and job.program.rejection_top_p >= 0
+    stop = job.program.rejection_top_p if rejects else length
     token = execute(row, call, job, stop)
     if token < 0:
         return token
-    whole_row = call.wanted == LOGPROBS or call.wanted == PROBS
+    whole_row = call.mode == LOGPROBS or call.mode == PROBS
     if not whole_row:
         drawn = job.token == DRAW
-        token = draw_token(row, job, instruction(job, stop), tested) if drawn else job.token
-    if call.wanted == PICK:
+        token = draw_token(row, job, instruction(job, stop), rejects) if drawn else job.token
+    if call.mode == SAMPLE:
         return token
     top, log_total = normaliser(row)
     if whole_row:
-        write_row(row, job.out, top, log_total, call.wanted == PROBS)
+        write_row(row, job.out, top, log_total, call.mode == PROBS)
         return 0
 
     out = doubles_at(job.out)
@@ -113,7 +113,7 @@ def run_row(row: Row, call: Call, job: Job, source: int) -> int:
     # A feedback op in mid-chain needs the token's probability there, so run the row again up to it.
     for index in range(length):
         op = instruction(job, index)
-        if op.slot >= 0 and not row.out_of_room:
+        if op.slot >= 0 and not row.overflowed:
             logprob = out[LOGPROB]
             if index + op.watch < length:
                 summarise(row, False)

@@ -7,7 +7,7 @@ import numpy as np
 from logitsieve.backends.cpu.constants import (
     BLOCK,
     BLOCK_NOISE,
-    COIN,
+    GATE,
     KEY_STEPS,
     MULTIPLIERS,
     ROUNDS,
@@ -19,7 +19,7 @@ from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.jit.vectors import INT32, LANES, SINGLE, Block, Vector, on_block
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.row import INF
-from logitsieve.backends.cpu.layout import Job, Row
+from logitsieve.backends.cpu.layout import Row, RowJob
 
 u32, u64 = np.uint32, np.uint64
 
@@ -47,24 +47,26 @@ def uniform(word: int) -> float:
 
 
 @kernel
-def coin(job: Job, nth: int) -> float:
-    return uniform(philox(job.seed, nth, job.step, job.lane, COIN)[0])
+def gate(job: RowJob, nth: int) -> float:
+    return uniform(philox(job.seed, nth, job.step, job.lane, GATE)[0])
 
 
 @kernel
-def block_noise(job: Job, block: int) -> tuple[float, int]:
+def block_noise(job: RowJob, block: int) -> tuple[float, int]:
     """The least noise in a block, and the token that has it."""
     w0, w1 = philox(job.seed, block, job.step, job.lane, BLOCK_NOISE)
     return -math.log1p(-uniform(w0)) / BLOCK, block * BLOCK + w1 % BLOCK
 
 
 @kernel
-def own_uniform(job: Job, token: int) -> float:
+def own_uniform(job: RowJob, token: int) -> float:
     return uniform(philox(job.seed, token, job.step, job.lane, TOKEN_NOISE)[0])
 
 
 @on_block()
-def _write_reaches(out: Block, first: Vector, seed: Vector, step: Vector, lane: Vector) -> None:
+def _write_noise_bounds(
+    out: Block, first: Vector, seed: Vector, step: Vector, lane: Vector
+) -> None:
     """Philox for 128 blocks. Words sit in 64-bit lanes, whose upper halves may hold anything."""
 
     def reach(index: Vector) -> Vector:
@@ -82,11 +84,13 @@ def _write_reaches(out: Block, first: Vector, seed: Vector, step: Vector, lane: 
 
 
 @kernel
-def find_reaches(row: Row, job: Job) -> None:
-    """Bound `-log(noise)` from above in every block that may race, without a logarithm.
+def find_noise_bounds(row: Row, job: RowJob) -> None:
+    """Bound `-log(noise)` from above in every block that may win, without a logarithm.
 
     E(w) is at least U(w), and a float's bits, read as an integer, bound its log2 from below.
     """
     for start in range(0, row.blocks, BLOCK):
-        if row.size or blocks.peak_up_to(advance(row.peaks, start), INF) >= row.low:
-            _write_reaches(advance(row.reaches, start), start, job.seed, job.step, job.lane)
+        if row.size or blocks.max_up_to(advance(row.maxima, start), INF) >= row.low:
+            _write_noise_bounds(
+                advance(row.noise_bounds, start), start, job.seed, job.step, job.lane
+            )

@@ -2,7 +2,7 @@
 
 from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.kernels.bracket import (
+from logitsieve.backends.cpu.kernels.boundary import (
     BY_RANK,
     Goal,
     Span,
@@ -11,20 +11,20 @@ from logitsieve.backends.cpu.kernels.bracket import (
     key_of,
     split_tie,
 )
-from logitsieve.backends.cpu.kernels.measure import weigh_list
+from logitsieve.backends.cpu.kernels.reductions import weigh_list
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     best_token,
-    close_window,
+    clear_range,
     copy_to_list,
-    find_peak,
+    find_block_max,
     keep_between,
     keep_within,
-    narrow_window,
+    narrow_range,
     push,
-    top_cell,
+    raw_range,
     top_logit,
-    window,
+    top_raw,
 )
 from logitsieve.backends.cpu.kernels.sorting import sort_weights
 from logitsieve.backends.cpu.layout import Row
@@ -33,7 +33,7 @@ from logitsieve.backends.cpu.layout import Row
 @kernel
 def keep_best(row: Row) -> None:
     token, value = best_token(row)
-    close_window(row)
+    clear_range(row)
     row.size = 0
     push(row, token, value)
 
@@ -47,7 +47,7 @@ def swap(row: Row, i: int, j: int) -> None:
 
 
 @kernel
-def settle(row: Row, goal: Goal, start: int, count: int, mass: float, keep_ties: int) -> None:
+def quickselect(row: Row, goal: Goal, start: int, count: int, mass: float, keep_ties: int) -> None:
     """Of the list from `start` on, keep the first tokens that bring `count` and `mass` to the goal.
 
     This is quickselect: each round finds on which side of a random token the boundary lies.
@@ -87,7 +87,7 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
     """Keep the shortest prefix that meets the goal. If weight matters, the list must be weighed."""
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, 0, 0.0)
     start, stop = 0, row.blocks  # The blocks in which tokens between the two spans are in doubt.
-    if top_cell(row) > -INF:
+    if top_raw(row) > -INF:
         found, outer, tied = bracket(row, goal)
         if tied and keep_ties:
             keep_between(row, outer.least, outer.most)
@@ -112,23 +112,23 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
                 certain += 1
             kept += 1
     row.size = kept
-    settle(row, goal, certain, inner.tokens, inner.mass, keep_ties)
+    quickselect(row, goal, certain, inner.tokens, inner.mass, keep_ties)
 
 
 @kernel
 def _list_band(row: Row, inner: Span, outer: Span, start: int, stop: int) -> None:
-    """Leave in place only what is sure to stay: `inner`, and `outer` before block `start`."""
-    low, high = window(row, outer.least, outer.most)
-    inner_low, inner_high = window(row, inner.least, inner.most)
+    """Leave dense only what is sure to stay: `inner`, and `outer` before block `start`."""
+    low, high = raw_range(row, outer.least, outer.most)
+    inner_low, inner_high = raw_range(row, inner.least, inner.most)
     copy_to_list(row, start, stop, low, high, inner_low, inner_high)
     if start == 0:
-        narrow_window(row, inner_low, inner_high)
+        narrow_range(row, inner_low, inner_high)
         return
-    narrow_window(row, low, high)
+    narrow_range(row, low, high)
     for block in range(start, row.blocks):
-        if row.peaks[block] >= low:
+        if row.maxima[block] >= low:
             keep_within(row, block, inner_low, inner_high)
-            find_peak(row, block)
+            find_block_max(row, block)
 
 
 @kernel
@@ -137,13 +137,13 @@ def count_goal(centre: float, count: int, top: float) -> Goal:
 
 
 @kernel
-def list_best(row: Row, wanted: int) -> int:
-    """Write the `wanted` largest logits to `row.weights`, falling. Returns how many there are."""
+def list_best(row: Row, target: int) -> int:
+    """Write the `target` largest logits to `row.weights`, falling. Returns how many there are."""
     size, least, tie, most = row.size, -INF, -INF, row.size
-    if top_cell(row) > -INF:
-        inner, outer, tied = bracket(row, count_goal(BY_RANK, wanted, top_logit(row)))
+    if top_raw(row) > -INF:
+        inner, outer, tied = bracket(row, count_goal(BY_RANK, target, top_logit(row)))
         least, tie, most = inner.least if tied else outer.least, outer.least, outer.tokens
-        low, high = window(row, least, INF)
+        low, high = raw_range(row, least, INF)
         copy_to_list(row, 0, row.blocks, low, high, INF, -INF)
     best, count = row.weights, 0
     for index in range(row.size):
@@ -151,10 +151,10 @@ def list_best(row: Row, wanted: int) -> int:
         count += best[count] >= least
     row.size = size  # The copies were only borrowed.
 
-    sort_weights(row, 0 if row.out_of_room else count)
-    listed = min(wanted, most)
+    sort_weights(row, 0 if row.overflowed else count)
+    listed = min(target, most)
     if listed > row.capacity:
-        row.out_of_room, listed = 1, row.capacity
+        row.overflowed, listed = 1, row.capacity
     for index in range(count, listed):
         best[index] = tie
     return listed

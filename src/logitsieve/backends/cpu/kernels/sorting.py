@@ -19,7 +19,7 @@ def falling_key(bits: int) -> int:
 @kernel
 def sort_weights(row: Row, count: int) -> None:
     """Put the first `count` of `row.weights` in falling order."""
-    values, places = int64s_at(address_of(row.weights)), int32s_at(address_of(row.spare))
+    values, offsets = int64s_at(address_of(row.weights)), int32s_at(address_of(row.spare))
     source, target, varying = values, int64s_at(address_of(row.amounts)), 0
     for index in range(count):
         varying |= falling_key(values[index]) ^ falling_key(values[0])
@@ -27,16 +27,16 @@ def sort_weights(row: Row, count: int) -> None:
         if (varying >> shift) % DIGITS == 0:  # As with the lowest digits of float32 logits.
             continue
         for digit in range(DIGITS):
-            places[digit] = 0
+            offsets[digit] = 0
         for index in range(count):
-            places[(falling_key(source[index]) >> shift) & (DIGITS - 1)] += 1
+            offsets[(falling_key(source[index]) >> shift) & (DIGITS - 1)] += 1
         start = 0
         for digit in range(DIGITS):
-            places[digit], start = start, start + places[digit]
+            offsets[digit], start = start, start + offsets[digit]
         for index in range(count):
             digit = (falling_key(source[index]) >> shift) & (DIGITS - 1)
-            target[places[digit]] = source[index]
-            places[digit] += 1
+            target[offsets[digit]] = source[index]
+            offsets[digit] += 1
         source, target = target, source
     for index in range(count):
         values[index] = source[index]

@@ -8,8 +8,8 @@ from triton.language import tensor
 
 from logitsieve.backends.gpu.kernels.bits import append_chosen
 from logitsieve.backends.gpu.kernels.layout import BRACKET, CHUNK, LAST_ID, TILE
-from logitsieve.backends.gpu.kernels.measure import Measures
 from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, double, gaps, weights
+from logitsieve.backends.gpu.kernels.reductions import RowStats
 from logitsieve.backends.gpu.kernels.row import Row, next_tile, read_addresses, start_sweep
 
 _GALLOPS = tl.constexpr(4)
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     typical: tensor
     centre: tensor
     """The gap that distances are taken from."""
-    now: Measures
+    now: RowStats
 
 
 class Boundary(NamedTuple):
@@ -42,7 +42,7 @@ class Goal(NamedTuple):
 
 
 @triton.jit
-def by_rank(now: Measures) -> Order:
+def by_rank(now: RowStats) -> Order:
     return Order(tl.full((), 0, tl.int1), now.mean_gap, now)
 
 
@@ -66,8 +66,8 @@ def keys_of(order: Order, x: tensor) -> tensor:
 
 
 @triton.jit
-def is_up_to(keys: tensor, ids: tensor, place: Boundary) -> tensor:
-    return (keys > -INF) & ((keys > place.key) | ((keys == place.key) & (ids <= place.id)))
+def is_up_to(keys: tensor, ids: tensor, offset: Boundary) -> tensor:
+    return (keys > -INF) & ((keys > offset.key) | ((keys == offset.key) & (ids <= offset.id)))
 
 
 @triton.jit
@@ -90,16 +90,16 @@ def _weights_of(row: Row, order: Order, x: tensor) -> tensor:
 
 @triton.jit(noinline=True)
 def _tally(
-    row: Row, order: Order, place: Boundary, weighs: tensor
+    row: Row, order: Order, offset: Boundary, weighs: tensor
 ) -> tuple[tensor, tensor, tensor]:
-    """The count, weight and lowest key of the tokens up to a place."""
+    """The count, weight and lowest key of the tokens up to a threshold."""
     tl.debug_barrier()
     counts, totals = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.float64)
-    lowest, sweep, floor = totals + INF, start_sweep(), floor_of(order, place.key)
+    lowest, sweep, floor = totals + INF, start_sweep(), floor_of(order, offset.key)
     while sweep.more:
         x, ids, sweep = next_tile(row, sweep, floor)
         keys = keys_of(order, x)
-        inside = is_up_to(keys, ids, place)
+        inside = is_up_to(keys, ids, offset)
         counts += tl.sum(inside.to(tl.int32), 1)
         lowest = tl.minimum(lowest, tl.min(tl.where(inside, keys, INF), 1))
         if weighs:
@@ -147,7 +147,7 @@ def _between(low: tensor, high: tensor, by_bits: tensor) -> tensor:
 
 @triton.jit(noinline=True)
 def find_boundary(row: Row, order: Order, goal: Goal) -> Boundary:
-    """The last place of the shortest prefix that meets the goal, or of all the survivors.
+    """The last threshold of the shortest prefix that meets the goal, or of all the survivors.
 
     The prefix up to `near` falls short and that up to `far` does not. Sweeps move one or the
     other until few tokens lie between them.

@@ -18,6 +18,7 @@ from logitsieve.backends.gpu.kernels.boundary import (
     is_up_to,
     keys_of,
 )
+from logitsieve.backends.gpu.kernels.id_lookup import find
 from logitsieve.backends.gpu.kernels.layout import (
     BLOCK,
     EPSILON,
@@ -38,9 +39,9 @@ from logitsieve.backends.gpu.kernels.layout import (
     XTC,
     Instruction,
 )
-from logitsieve.backends.gpu.kernels.measure import Measures, count_likely, deviation, entropy
 from logitsieve.backends.gpu.kernels.numbers import INF, LN2, double, gaps
 from logitsieve.backends.gpu.kernels.ranking import count_by_shape
+from logitsieve.backends.gpu.kernels.reductions import RowStats, count_likely, deviation, entropy
 from logitsieve.backends.gpu.kernels.request import read_blocks
 from logitsieve.backends.gpu.kernels.row import (
     Row,
@@ -48,11 +49,10 @@ from logitsieve.backends.gpu.kernels.row import (
     list_slots,
     next_blocks,
     read_list,
-    replace_peaks,
+    replace_maxima,
     start_sweep,
     write_list,
 )
-from logitsieve.backends.gpu.kernels.tables import find
 
 
 class Selection(NamedTuple):
@@ -64,7 +64,7 @@ class Selection(NamedTuple):
 
 
 @triton.jit(noinline=True)
-def cut(row: Row, op: Instruction, now: Measures, order: Order, state: tensor) -> tensor:
+def cut(row: Row, op: Instruction, now: RowStats, order: Order, state: tensor) -> tensor:
     """Apply a cut, and count the survivors. -1 means that the rule is unknown."""
     tl.debug_barrier()
     level, share = double(INF), double(-1.0)
@@ -95,7 +95,7 @@ def cut(row: Row, op: Instruction, now: Measures, order: Order, state: tensor) -
 
 
 @triton.jit
-def _level(row: Row, op: Instruction, now: Measures, state: tensor) -> tensor:
+def _level(row: Row, op: Instruction, now: RowStats, state: tensor) -> tensor:
     """The lowest gap that a threshold keeps. Only Mirostat's can be above the top.
 
     It is NaN for an unknown rule.
@@ -124,7 +124,7 @@ def _level(row: Row, op: Instruction, now: Measures, state: tensor) -> tensor:
 
 
 @triton.jit
-def _keeps(op: Instruction, now: Measures, selection: Selection, x: tensor, ids: tensor) -> tensor:
+def _keeps(op: Instruction, now: RowStats, selection: Selection, x: tensor, ids: tensor) -> tensor:
     kept = is_up_to(keys_of(selection.order, x), ids, selection.last)
     if op.rule == XTC:
         _, exempt = find(op.table, op.entries, ids)
@@ -135,7 +135,7 @@ def _keeps(op: Instruction, now: Measures, selection: Selection, x: tensor, ids:
 
 
 @triton.jit(noinline=True)
-def _apply(row: Row, op: Instruction, now: Measures, selection: Selection) -> tensor:
+def _apply(row: Row, op: Instruction, now: RowStats, selection: Selection) -> tensor:
     tl.debug_barrier()
     counts, done = tl.zeros((TILE,), tl.int32), 0
     while done < row.list_size:
@@ -148,7 +148,7 @@ def _apply(row: Row, op: Instruction, now: Measures, selection: Selection) -> te
     by_level = now.top + (selection.level * 1.000001 - 1e-6) / now.scale
     floor = tl.minimum(floor_of(selection.order, selection.last.key), by_level)
     tl.debug_barrier()
-    replace_peaks(row, tl.where(op.rule == XTC, -INF, floor.to(tl.float32)), -INF)
+    replace_maxima(row, tl.where(op.rule == XTC, -INF, floor.to(tl.float32)), -INF)
     cursor = start_sweep().cursor
     while has_blocks(row, cursor):
         blocks, live, cursor = next_blocks(row, cursor, -INF)
@@ -158,6 +158,6 @@ def _apply(row: Row, op: Instruction, now: Measures, selection: Selection) -> te
         words = blocks[:, None] * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :]
         tl.debug_barrier()
         tl.store(row.source.bits + words, as_words(kept), live[:, None])
-        tl.store(row.peaks + blocks, tl.max(tl.where(kept, logits, -INF), 1), live)
+        tl.store(row.maxima + blocks, tl.max(tl.where(kept, logits, -INF), 1), live)
     tl.debug_barrier()
     return tl.sum(counts)

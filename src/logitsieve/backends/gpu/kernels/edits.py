@@ -7,6 +7,14 @@ import triton.language as tl
 from triton.language import tensor
 
 from logitsieve.backends.gpu.kernels.curves import curve
+from logitsieve.backends.gpu.kernels.id_lookup import (
+    TokenHistory,
+    find,
+    first_seen,
+    next_phrases,
+    phrase_length,
+    phrase_matches,
+)
 from logitsieve.backends.gpu.kernels.layout import (
     ALLOW,
     BIAS,
@@ -27,7 +35,6 @@ from logitsieve.backends.gpu.kernels.layout import (
     UNKNOWN_RULE,
     Instruction,
 )
-from logitsieve.backends.gpu.kernels.measure import Measures, log_probability
 from logitsieve.backends.gpu.kernels.numbers import (
     INF,
     LARGEST,
@@ -37,17 +44,10 @@ from logitsieve.backends.gpu.kernels.numbers import (
     truth,
     weights,
 )
+from logitsieve.backends.gpu.kernels.reductions import RowStats, log_probability
 from logitsieve.backends.gpu.kernels.repeats import mark_counts, mark_newest, mark_repeats
 from logitsieve.backends.gpu.kernels.request import read_logits
-from logitsieve.backends.gpu.kernels.row import Row, read_list, replace_peaks, write_list
-from logitsieve.backends.gpu.kernels.tables import (
-    TokenHistory,
-    find,
-    first_seen,
-    next_phrases,
-    phrase_length,
-    phrase_matches,
-)
+from logitsieve.backends.gpu.kernels.row import Row, read_list, replace_maxima, write_list
 from logitsieve.stages import scale
 
 LARGEST_TOP = tl.constexpr(scale.LARGEST_TOP)
@@ -60,15 +60,15 @@ class EditInputs(NamedTuple):
 
 @triton.jit(noinline=True)
 def edit(
-    row: Row, op: Instruction, now: Measures, inputs: EditInputs, divisor: tensor, number: tensor
+    row: Row, op: Instruction, now: RowStats, inputs: EditInputs, divisor: tensor, number: tensor
 ) -> tensor:
-    """Apply an edit, and give its fault or 0. `number` is a temperature or a feedback state.
+    """Apply an edit, and give its error code or 0. `number` is a temperature or a feedback state.
 
     The stored values are logits times `divisor`, so what is added to them is too.
     """
     tl.debug_barrier()
     history, rule, acts = inputs.history, op.rule, tl.full((), 1, tl.int1)
-    fault, negative_top, negative_total = 0, double(0.0), double(1.0)
+    error_code, negative_top, negative_total = 0, double(0.0), double(1.0)
     is_penalty = (rule == REPETITION) | (rule == FREQUENCY) | (rule == PRESENCE)
     is_by_age = (rule == SLOPED_REPETITION) | (rule == FADING_REPETITION)
     if is_penalty:
@@ -82,12 +82,12 @@ def edit(
         acts = bias_acts(op, history)
     elif rule == ALLOW:
         tl.debug_barrier()
-        replace_peaks(row, INF, -INF)
+        replace_maxima(row, INF, -INF)
     elif rule == GUIDANCE:
-        fault, negative_top, negative_total = _measure_negative(row, inputs.negative)
-        acts = fault == 0
+        error_code, negative_top, negative_total = _measure_negative(row, inputs.negative)
+        acts = error_code == 0
     elif (op.kind != SCALE) & (op.kind != CURVE):
-        fault, acts = op.stage * PER_STAGE + UNKNOWN_RULE, ~acts
+        error_code, acts = op.stage * PER_STAGE + UNKNOWN_RULE, ~acts
 
     done = tl.where(acts, 0, row.list_size)
     while done < row.list_size:
@@ -128,12 +128,12 @@ def edit(
             p = weights(gap, row.source.logits) / now.total
             curved, is_known = curve(op, gap, now.top * now.scale, p, number)
             x = tl.where(live, tl.maximum(curved, double(-LARGEST)), -INF)
-            fault = tl.where(is_known, 0, op.stage * PER_STAGE + UNKNOWN_RULE)
+            error_code = tl.where(is_known, 0, op.stage * PER_STAGE + UNKNOWN_RULE)
         is_changed = (times != 1) | (over != 1) | (plus * repeats != 0)
         edited = affine(x, times, over, plus * divisor, repeats)
         write_list(row, slots, tl.where(is_changed, edited, x))
         done += CHUNK
-    return fault
+    return error_code
 
 
 @triton.jit
@@ -206,7 +206,7 @@ def has_nan(logits: tensor, vocabulary: tensor) -> tensor:
 
 @triton.jit(noinline=True)
 def _measure_negative(row: Row, negative: tensor) -> tuple[tensor, tensor, tensor]:
-    """The negative row's fault, top logit and sum of weights."""
+    """The negative row's error code, top logit and sum of weights."""
     tl.debug_barrier()
     top, total, done = double(-LARGEST), double(0.0), 0
     while done < row.source.vocabulary:
@@ -216,7 +216,9 @@ def _measure_negative(row: Row, negative: tensor) -> tuple[tensor, tensor, tenso
         total = total * tl.exp(top - higher) + tl.sum(weights(x - higher, negative))
         top = higher
         done += 4 * CHUNK
-    fault = 0
+    error_code = 0
     if top == INF:
-        fault = tl.where(has_nan(negative, row.source.vocabulary), NEGATIVE_NAN, NEGATIVE_INFINITE)
-    return fault, top, total
+        error_code = tl.where(
+            has_nan(negative, row.source.vocabulary), NEGATIVE_NAN, NEGATIVE_INFINITE
+        )
+    return error_code, top, total

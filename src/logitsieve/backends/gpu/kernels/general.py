@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from logitsieve.backends.gpu.kernels.block_maxima import raw_logprob_of, raw_top_of
 from logitsieve.backends.gpu.kernels.edits import EditInputs, has_nan
-from logitsieve.backends.gpu.kernels.interpreter import Run, advance, execute, race
+from logitsieve.backends.gpu.kernels.id_lookup import history_of
+from logitsieve.backends.gpu.kernels.interpreter import Run, advance, execute, gumbel_max
 from logitsieve.backends.gpu.kernels.layout import (
     ACCEPT,
     ALL_MASKED,
@@ -25,21 +27,19 @@ from logitsieve.backends.gpu.kernels.layout import (
     read_header,
     read_instruction,
 )
-from logitsieve.backends.gpu.kernels.listing import fill, list_editable
-from logitsieve.backends.gpu.kernels.measure import Measures, log_probability, measure
-from logitsieve.backends.gpu.kernels.noise import Stream, coin
+from logitsieve.backends.gpu.kernels.noise import Stream, gate
 from logitsieve.backends.gpu.kernels.numbers import INF, double, store_logprobs, truth
 from logitsieve.backends.gpu.kernels.ranking import sort_best
+from logitsieve.backends.gpu.kernels.reductions import RowStats, log_probability, measure
 from logitsieve.backends.gpu.kernels.request import MaskedLogits, find_slot, program_of, stream_of
 from logitsieve.backends.gpu.kernels.row import Row, next_tile, start_sweep, value_of
-from logitsieve.backends.gpu.kernels.summary import raw_logprob_of, raw_top_of
-from logitsieve.backends.gpu.kernels.tables import history_of
+from logitsieve.backends.gpu.kernels.sparse_list import fill, list_editable
 
-_TOSS, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
+_DRAWING, _WATCH, _FIRST_BRANCH = map(tl.constexpr, range(3))
 
 _NUMBERS = """stride vocabulary mask_stride negative_stride slot_count signed_seeds
     history_capacity state_capacity integers_stride list_capacity sorted_capacity mode top_count
-    after_quick""".split()
+    after_fast_path""".split()
 
 
 # Nothing is specialised, so that this, the slowest to compile, compiles once for each dtype.
@@ -66,11 +66,11 @@ def run_programs(
     results: Results,
     mode: tensor,
     top_count: tensor,
-    after_quick: tensor,
+    after_fast_path: tensor,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    earlier = tl.load(results.tokens + index, (after_quick > 0) | (mode == ACCEPT), 0)
-    if (after_quick > 0) & (earlier >= 0):
+    earlier = tl.load(results.tokens + index, (after_fast_path > 0) | (mode == ACCEPT), 0)
+    if (after_fast_path > 0) & (earlier >= 0):
         return
     slot, found = find_slot(requests, index, slot_count)
     stream, valid = stream_of(requests, slot, signed_seeds)
@@ -86,17 +86,17 @@ def run_programs(
     logprobs_at = results.logprobs + index * tl.where(mode == ROWS, vocabulary, 2 + top_count)
     top_tokens_at = results.top_tokens + index * top_count
     raw_top = raw_top_of(scratch, index, vocabulary)
-    fault, token = tl.where(valid, tl.where(raw_top > -INF, 0, ALL_MASKED), BAD_ARGUMENT), 0
+    error_code, token = tl.where(valid, tl.where(raw_top > -INF, 0, ALL_MASKED), BAD_ARGUMENT), 0
     if valid & (raw_top == INF):
-        fault = tl.where(has_nan(given.logits, vocabulary), NAN, INFINITE)
-    if fault == 0:
+        error_code = tl.where(has_nan(given.logits, vocabulary), NAN, INFINITE)
+    if error_code == 0:
         blocks = tl.cdiv(vocabulary, BLOCK)
         bits = scratch.integers + index * integers_stride
         list_ids = bits + blocks * (BLOCK // 32)
         list_values = scratch.floats + index * (list_capacity + sorted_capacity)
         row = Row(
             MaskedLogits(given.logits, vocabulary, bits, tl.full((), 1, tl.int1)),
-            scratch.peaks + index * blocks,
+            scratch.maxima + index * blocks,
             blocks,
             list_ids,
             list_values,
@@ -110,23 +110,23 @@ def run_programs(
             program,
             header.ops,
             header.whole,
-            _toss(program, header, stream),
+            _draw_gates(program, header, stream),
             requests.state + slot * state_capacity,
             results.state + index * state_capacity,
             tl.where(mode == ACCEPT, earlier, 0).to(tl.int32),
         )
         inputs = EditInputs(history, negative + index * negative_stride)
-        fault, token = _serve(
+        error_code, token = _serve(
             row, given, header, run, inputs, stream, mode, logprobs_at, top_tokens_at, top_count
         )
-        if (fault == 0) & (mode == DRAW):
+        if (error_code == 0) & (mode == DRAW):
             raw = raw_logprob_of(scratch, index, given.logits, vocabulary, raw_top, token)
             store_logprobs(logprobs_at + 1, raw, True)
     tl.debug_barrier()
-    if (fault != 0) & (mode == DRAW):
+    if (error_code != 0) & (mode == DRAW):
         _write_blanks(logprobs_at, top_tokens_at, top_count)
-    tl.store(results.tokens + index, tl.where(fault == 0, token, FLAGGED))
-    tl.store(results.faults + index, fault)
+    tl.store(results.tokens + index, tl.where(error_code == 0, token, FLAGGED))
+    tl.store(results.error_codes + index, error_code)
 
 
 @triton.jit
@@ -140,21 +140,21 @@ def _write_blanks(logprobs_at: tensor, top_tokens_at: tensor, top_count: tensor)
 
 
 @triton.jit
-def _toss(program: tensor, header: Header, stream: Stream) -> tensor:
+def _draw_gates(program: tensor, header: Header, stream: Stream) -> tensor:
     fired = 0
-    if header.coins > 0:
+    if header.gates > 0:
         nth = tl.arange(0, 4)
         fired = tl.sum(
-            (coin(stream, nth) < tl.load(program + CHANCES_AT + nth)).to(tl.int32) << nth
+            (gate(stream, nth) < tl.load(program + CHANCES_AT + nth)).to(tl.int32) << nth
         )
     return fired
 
 
 @triton.jit
-def _log_chance(program: tensor, header: Header, coins: tensor) -> tensor:
+def _log_chance(program: tensor, header: Header, gates: tensor) -> tensor:
     nth = tl.arange(0, 4)
     chances = tl.load(program + CHANCES_AT + nth)
-    return tl.sum(tl.log(tl.where((coins >> nth) & 1 != 0, chances, 1 - chances)))
+    return tl.sum(tl.log(tl.where((gates >> nth) & 1 != 0, chances, 1 - chances)))
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def _serve(
     row: Row,
     given: MaskedLogits,
     header: Header,
-    tossed: Run,
+    drawn: Run,
     inputs: EditInputs,
     stream: Stream,
     mode: tensor,
@@ -170,21 +170,21 @@ def _serve(
     top_tokens_at: tensor,
     top_count: tensor,
 ) -> tuple[tensor, tensor]:
-    """Give the fault and the token. That can take several passes through the program.
+    """Give the error code and the token. That can take several passes through the program.
 
-    The first follows the coins and draws. Feedback then watches the token go through. Last, a
-    mixture's probabilities need a pass for each way that its coins can fall.
+    The first follows the gates and draws. Feedback then watches the token go through. Last, a
+    mixture's probabilities need a pass for each way that its gates can fall.
     """
     branches = tl.where(
-        (mode == ROWS) | ((mode == DRAW) & (header.coins > 0)), 1 << header.coins, 0
+        (mode == ROWS) | ((mode == DRAW) & (header.gates > 0)), 1 << header.gates, 0
     )
-    turn, is_used = tl.where(mode == ROWS, _FIRST_BRANCH, _TOSS), tl.full((), 0, tl.int1)
-    fault, token, logprob, mixed = 0, tossed.watched, double(-INF), double(-INF)
-    while (turn < branches + _FIRST_BRANCH) & (fault == 0):
-        coins, log_chance = tossed.coins, double(0.0)
+    turn, is_used = tl.where(mode == ROWS, _FIRST_BRANCH, _DRAWING), tl.full((), 0, tl.int1)
+    error_code, token, logprob, mixed = 0, drawn.watched, double(-INF), double(-INF)
+    while (turn < branches + _FIRST_BRANCH) & (error_code == 0):
+        gates, log_chance = drawn.gates, double(0.0)
         if turn >= _FIRST_BRANCH:
-            coins = turn - _FIRST_BRANCH
-            log_chance = _log_chance(tossed.program, header, coins)
+            gates = turn - _FIRST_BRANCH
+            log_chance = _log_chance(drawn.program, header, gates)
         watches = turn == _WATCH
         if tl.where(watches, (header.watched > 0) & (logprob > -INF), log_chance > -INF):
             fill(row, given, header.whole, is_used)
@@ -194,21 +194,21 @@ def _serve(
                 tl.where(watches, token, -1),
             )
             run = Run(
-                tossed.program, ops, header.whole, coins, tossed.state, tossed.next_state, watched
+                drawn.program, ops, header.whole, gates, drawn.state, drawn.next_state, watched
             )
             failure, top, scale, count = execute(row, run, inputs)
-            fault = tl.where((turn == _TOSS) | (mode == ROWS), failure, 0)
+            error_code = tl.where((turn == _DRAWING) | (mode == ROWS), failure, 0)
             if (failure == 0) & ~watches:
-                if (turn == _TOSS) & (mode != ACCEPT):
-                    token = race(row, stream, top, scale)
+                if (turn == _DRAWING) & (mode != ACCEPT):
+                    token = gumbel_max(row, stream, top, scale)
                 # Mirostat at the end of a chain learns from the final probability.
-                learns = (turn == _TOSS) & header.learns_last
+                learns = (turn == _DRAWING) & header.learns_last
                 now = measure(row, top, scale, count, learns | (mode == DRAW) | (mode == ROWS))
                 if mode == ROWS:
                     _add_row(row, now, log_chance, logprobs_at)
                 else:
                     found = log_probability(now, value_of(row, token))
-                    if turn == _TOSS:
+                    if turn == _DRAWING:
                         logprob = found
                     else:
                         mixed = _add_logs(mixed, found + log_chance)
@@ -216,12 +216,12 @@ def _serve(
                         last = read_instruction(run.program, ops - 1)
                         state = tl.load(run.state + last.slot)
                         tl.store(run.next_state + last.slot, advance(last, state, found))
-                    if (turn == _TOSS) & (top_count > 0):
+                    if (turn == _DRAWING) & (top_count > 0):
                         _write_top(row, now, logprobs_at + 2, top_tokens_at, top_count)
         turn += 1
-    if (fault == 0) & (mode == DRAW):
-        store_logprobs(logprobs_at, tl.where(header.coins > 0, mixed, logprob), True)
-    return fault, token
+    if (error_code == 0) & (mode == DRAW):
+        store_logprobs(logprobs_at, tl.where(header.gates > 0, mixed, logprob), True)
+    return error_code, token
 
 
 @triton.jit
@@ -232,7 +232,7 @@ def _add_logs(a: tensor, b: tensor) -> tensor:
 
 
 @triton.jit(noinline=True)
-def _add_row(row: Row, now: Measures, log_chance: tensor, logprobs_at: tensor) -> None:
+def _add_row(row: Row, now: RowStats, log_chance: tensor, logprobs_at: tensor) -> None:
     tl.debug_barrier()
     sweep = start_sweep()
     while sweep.more:
@@ -246,7 +246,7 @@ def _add_row(row: Row, now: Measures, log_chance: tensor, logprobs_at: tensor) -
 
 @triton.jit
 def _write_top(
-    row: Row, now: Measures, logprobs_at: tensor, tokens_at: tensor, count: tensor
+    row: Row, now: RowStats, logprobs_at: tensor, tokens_at: tensor, count: tensor
 ) -> None:
     listed, done = sort_best(row, now, count), 0
     while done < count:

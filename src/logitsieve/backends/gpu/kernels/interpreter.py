@@ -1,4 +1,4 @@
-"""Running a program's ops on a row, and racing what is left."""
+"""Running a program's ops on a row, and drawing from what is left."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,12 @@ from logitsieve.backends.gpu.kernels.boundary import Order
 from logitsieve.backends.gpu.kernels.curves import ADAPTIVE_P
 from logitsieve.backends.gpu.kernels.cuts import cut
 from logitsieve.backends.gpu.kernels.edits import EditInputs, edit
+from logitsieve.backends.gpu.kernels.gumbel_max import (
+    DRAWN_PER_ROUND,
+    better,
+    gumbel_max_of_blocks,
+    interleaved,
+)
 from logitsieve.backends.gpu.kernels.layout import (
     BLOCK,
     BY_RANK,
@@ -29,10 +35,9 @@ from logitsieve.backends.gpu.kernels.layout import (
     Instruction,
     read_instruction,
 )
-from logitsieve.backends.gpu.kernels.measure import Measures, entropy, log_probability, measure
 from logitsieve.backends.gpu.kernels.noise import Stream, gumbel, gumbel_bound
 from logitsieve.backends.gpu.kernels.numbers import INF, LARGEST, LN2, double, gaps
-from logitsieve.backends.gpu.kernels.race import RUNNERS, better, dealt, race_blocks
+from logitsieve.backends.gpu.kernels.reductions import RowStats, entropy, log_probability, measure
 from logitsieve.backends.gpu.kernels.row import Row, read_list, top_of, value_of
 from logitsieve.stages import scale
 
@@ -46,8 +51,8 @@ class Run(NamedTuple):
     program: tensor
     ops: tensor
     whole: tensor
-    coins: tensor
-    """A bit for each coin that fires."""
+    gates: tensor
+    """A bit for each gate that is open."""
     state: tensor
     next_state: tensor
     watched: tensor
@@ -56,14 +61,14 @@ class Run(NamedTuple):
 
 @triton.jit
 def execute(row: Row, run: Run, inputs: EditInputs) -> tuple[tensor, tensor, tensor, tensor]:
-    """Give the fault or 0, the top value, the scale and a bound on the number of survivors."""
+    """Give the error code or 0, the top value, the scale and a bound on the number of survivors."""
     top, divisor, count = top_of(row), double(1.0), row.source.vocabulary
-    fault, index = tl.where(top > -INF, 0, MASK_LEFT_NONE), 0
+    error_code, index = tl.where(top > -INF, 0, MASK_LEFT_NONE), 0
     earlier_top, centre = top, double(0.0)
-    while (index < run.ops) & (fault == 0):
+    while (index < run.ops) & (error_code == 0):
         op = read_instruction(run.program, index)
         learns = (run.watched >= 0) & ((op.rule == ADAPTIVE_P) | (op.rule == LEARN))
-        fires = (op.coin < 0) | ((run.coins >> tl.maximum(op.coin, 0)) & 1 != 0)
+        fires = (op.gate < 0) | ((run.gates >> tl.maximum(op.gate, 0)) & 1 != 0)
         if (fires & (op.rule != LEARN)) | learns:
             goes_on = op.order == BY_SAME_DISTANCE
             earlier_top = tl.where(goes_on, earlier_top, top)
@@ -78,26 +83,26 @@ def execute(row: Row, run: Run, inputs: EditInputs) -> tuple[tensor, tensor, ten
                 number = _temperature(op, now)
             is_edit = (op.kind == EDIT) | (op.kind == REWRITE) | (op.kind == CURVE)
             if (op.kind == SCALE) & ~is_scale:
-                fault = op.stage * PER_STAGE + UNKNOWN_RULE
+                error_code = op.stage * PER_STAGE + UNKNOWN_RULE
             elif is_scale & ~run.whole:
                 divisor *= number
             elif is_scale | is_edit:
-                fault = edit(row, op, now, inputs, divisor, number)
+                error_code = edit(row, op, now, inputs, divisor, number)
                 top = top_of(row)
             elif op.rule != LEARN:
                 count = cut(row, op, now, Order(op.order != BY_RANK, centre, now), number)
-                top, fault = (
+                top, error_code = (
                     top_of(row),
                     tl.where(count < 0, op.stage * PER_STAGE + UNKNOWN_RULE, 0),
                 )
-            if (fault == 0) & (top == -INF):
-                fault = op.stage * PER_STAGE + STAGE_LEFT_NONE
+            if (error_code == 0) & (top == -INF):
+                error_code = op.stage * PER_STAGE + STAGE_LEFT_NONE
         index += 1
-    return fault, top, 1 / divisor, count
+    return error_code, top, 1 / divisor, count
 
 
 @triton.jit
-def _temperature(op: Instruction, now: Measures) -> tensor:
+def _temperature(op: Instruction, now: RowStats) -> tensor:
     temperature = op.a
     if op.rule == DYNAMIC:
         flatness = tl.minimum(entropy(now) / tl.log(now.count.to(tl.float64)), 1.0)
@@ -118,7 +123,7 @@ def advance(op: Instruction, state: tensor, logprob: tensor) -> tensor:
 
 
 @triton.jit(noinline=True)
-def race(row: Row, stream: Stream, top: tensor, scale: tensor) -> tensor:
+def gumbel_max(row: Row, stream: Stream, top: tensor, scale: tensor) -> tensor:
     tl.debug_barrier()
     best, token, done = -INF, 0, 0
     while done < row.list_size:
@@ -129,10 +134,12 @@ def race(row: Row, stream: Stream, top: tensor, scale: tensor) -> tensor:
         done += CHUNK
     done = 0
     while done < row.blocks:
-        blocks = done + dealt(RUNNERS, _BLOCKS_AT_ONCE)
-        peaks = tl.load(row.peaks + blocks, blocks < row.blocks, -INF)
-        if tl.max(peaks) > -INF:
-            bounds = ((peaks - top) * scale).to(tl.float32) + gumbel_bound(stream, blocks)
-            best, token = race_blocks(row.source, stream, blocks, bounds, top, scale, best, token)
+        blocks = done + interleaved(DRAWN_PER_ROUND, _BLOCKS_AT_ONCE)
+        maxima = tl.load(row.maxima + blocks, blocks < row.blocks, -INF)
+        if tl.max(maxima) > -INF:
+            bounds = ((maxima - top) * scale).to(tl.float32) + gumbel_bound(stream, blocks)
+            best, token = gumbel_max_of_blocks(
+                row.source, stream, blocks, bounds, top, scale, best, token
+            )
         done += _BLOCKS_AT_ONCE
     return token

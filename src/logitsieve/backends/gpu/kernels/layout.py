@@ -12,7 +12,7 @@ from triton.language import tensor
 
 from logitsieve import stream
 from logitsieve.backends.gpu.kernels.numbers import truth
-from logitsieve.core.faults import FAULTS, Fault
+from logitsieve.core.errors import ERROR_CODES, ErrorCode
 from logitsieve.stages.op import Kind, Rule
 
 
@@ -28,18 +28,18 @@ CHUNK = tl.constexpr(1024)
 BRACKET = tl.constexpr(64)
 """A boundary among this few tokens is settled by comparing each with each."""
 SHORTLIST = tl.constexpr(1024)
-"""How many tokens the quick kernel can rank in registers. A row with edits has room for half."""
+"""How many tokens the fast path can rank in registers. A row with edits has room for half."""
 LAST_ID = tl.constexpr(2**24 - 1)
 
-PICK, DRAW, ROWS, ACCEPT = map(tl.constexpr, range(4))
+SAMPLE, DRAW, ROWS, ACCEPT = map(tl.constexpr, range(4))
 """A launch gives tokens; tokens and their scores; whole rows; or the state after given tokens."""
 FLAGGED, UNDECIDED = tl.constexpr(-1), tl.constexpr(-2)
 
-PER_STAGE = tl.constexpr(FAULTS)
-NAN, INFINITE, ALL_MASKED = _constants(Fault, "NAN INFINITE ALL_MASKED")
-MASK_LEFT_NONE, STAGE_LEFT_NONE = _constants(Fault, "MASK_LEFT_NONE STAGE_LEFT_NONE")
-NEGATIVE_NAN, NEGATIVE_INFINITE = _constants(Fault, "NEGATIVE_NAN NEGATIVE_INFINITE")
-BAD_ARGUMENT, UNKNOWN_RULE = _constants(Fault, "BAD_ARGUMENT UNKNOWN_RULE")
+PER_STAGE = tl.constexpr(ERROR_CODES)
+NAN, INFINITE, ALL_MASKED = _constants(ErrorCode, "NAN INFINITE ALL_MASKED")
+MASK_LEFT_NONE, STAGE_LEFT_NONE = _constants(ErrorCode, "MASK_LEFT_NONE STAGE_LEFT_NONE")
+NEGATIVE_NAN, NEGATIVE_INFINITE = _constants(ErrorCode, "NEGATIVE_NAN NEGATIVE_INFINITE")
+BAD_ARGUMENT, UNKNOWN_RULE = _constants(ErrorCode, "BAD_ARGUMENT UNKNOWN_RULE")
 
 # Triton takes no enums. The kernels have the rules that are named here or in `curves.py`.
 SCALE, EDIT, REWRITE, CURVE = _constants(Kind, "SCALE EDIT REWRITE CURVE")
@@ -57,8 +57,8 @@ BY_RANK, BY_DISTANCE, BY_SAME_DISTANCE = map(tl.constexpr, range(3))
 """The order of a cut. `Typical` with `top_k` is two cuts, and the second does not rank again."""
 
 
-class QuickChain(NamedTuple):
-    """A chain as the quick kernel takes it. `p` is for its one cut by mass: top-p or typical."""
+class FastPathChain(NamedTuple):
+    """A chain as the fast path takes it. `p` is for its one cut by mass: top-p or typical."""
 
     applies: Any = False
     edits: Any = 0
@@ -97,12 +97,12 @@ class Header(NamedTuple):
     """How many ops to run again once the token is known, so that feedback can learn from it."""
     learns_last: Any
     is_guided: Any
-    coins: Any
+    gates: Any
     """How many chances follow the header; 0 unless the chain is a mixture."""
 
 
 class Instruction(NamedTuple):
-    """An `Op`, with its place in the chain and its table."""
+    """An `Op`, with its position in the chain and its table."""
 
     rule: Any
     a: Any
@@ -112,7 +112,7 @@ class Instruction(NamedTuple):
     min_keep: Any
     keep_ties: Any
     strict: Any
-    coin: Any
+    gate: Any
     slot: Any
     stage: Any
     window: Any
@@ -123,12 +123,12 @@ class Instruction(NamedTuple):
     """Whether it needs the survivors' probabilities."""
     order: Any
     table: Any
-    """Where `entries` sorted ids are. A table of phrases has more after them: see tables.py."""
+    """Where `entries` sorted ids are. A table of phrases has more after them: see id_lookup.py."""
     entries: Any
     kind: Any
 
 
-HEADER_AT = tl.constexpr(len(QuickChain._fields))
+HEADER_AT = tl.constexpr(len(FastPathChain._fields))
 CHANCES_AT = tl.constexpr(HEADER_AT.value + len(Header._fields))
 INSTRUCTIONS_AT = tl.constexpr(CHANCES_AT.value + 4)
 INSTRUCTION_WORDS = tl.constexpr(len(Instruction._fields))
@@ -145,8 +145,8 @@ def flag(word: tensor) -> tensor:
 
 
 @triton.jit
-def read_quick_chain(at: tensor) -> QuickChain:
-    return QuickChain(
+def read_fast_path_chain(at: tensor) -> FastPathChain:
+    return FastPathChain(
         flag(at),
         integer(at + 1),
         integer(at + 2),
@@ -167,7 +167,7 @@ def read_quick_chain(at: tensor) -> QuickChain:
 
 @triton.jit
 def read_header(program: tensor, logits: tensor) -> Header:
-    """Peaks are float32, so no float64 logit can be left in place."""
+    """Block maxima are float32, so no float64 logit can be left dense."""
     at = program + HEADER_AT
     return Header(
         integer(at),
@@ -231,10 +231,10 @@ class Requests(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    peaks: Any
+    maxima: Any
     """The largest logit of each block, after the mask."""
     tiles: Any
-    """For each tile, a few numbers: see summary.py."""
+    """For each tile, a few numbers: see block_maxima.py."""
     integers: Any
     floats: Any
 
@@ -243,7 +243,7 @@ class Results(NamedTuple):
     """Each has an entry for each row of logits, if the launch's mode gives it."""
 
     tokens: Any
-    faults: Any
+    error_codes: Any
     """Defined only where the token is -1."""
     state: Any
     logprobs: Any

@@ -9,8 +9,8 @@ from triton.language import tensor
 from logitsieve import stream as definition
 from logitsieve.backends.gpu.kernels.layout import BLOCK
 
-BLOCK_NOISE, TOKEN_NOISE, COIN = map(
-    tl.constexpr, (definition.BLOCK_NOISE, definition.TOKEN_NOISE, definition.COIN)
+BLOCK_NOISE, TOKEN_NOISE, GATE = map(
+    tl.constexpr, (definition.BLOCK_NOISE, definition.TOKEN_NOISE, definition.GATE)
 )
 
 
@@ -56,6 +56,6 @@ def gumbel(stream: Stream, blocks: tensor, ids: tensor) -> tensor:
 
 
 @triton.jit
-def coin(stream: Stream, nth: tensor) -> tensor:
-    word, _ = _words(stream, nth, COIN)
+def gate(stream: Stream, nth: tensor) -> tensor:
+    word, _ = _words(stream, nth, GATE)
     return (word.to(tl.float64) + 0.5) * 2.0**-32

@@ -14,8 +14,8 @@ from logitsieve.backends.gpu.kernels.boundary import (
     is_up_to,
 )
 from logitsieve.backends.gpu.kernels.layout import CHUNK, TAIL_FREE, TOP_H, Instruction
-from logitsieve.backends.gpu.kernels.measure import Measures
 from logitsieve.backends.gpu.kernels.numbers import INF, LN2, double, gaps
+from logitsieve.backends.gpu.kernels.reductions import RowStats
 from logitsieve.backends.gpu.kernels.row import Row
 from logitsieve.stages import feedback, rank
 
@@ -25,7 +25,7 @@ _FIRST_LOOK = tl.constexpr(128)
 
 
 @triton.jit(noinline=True)
-def sort_best(row: Row, now: Measures, count: tensor) -> tensor:
+def sort_best(row: Row, now: RowStats, count: tensor) -> tensor:
     """List the best `count` tokens in rank order, and say how many there are."""
     tl.debug_barrier()
     last = find_boundary(row, by_rank(now), by_count(count))
@@ -67,7 +67,7 @@ def _exchange(row: Row, count: tensor, stride: tensor, partner: tensor) -> None:
 
 
 @triton.jit(noinline=True)
-def count_by_shape(row: Row, op: Instruction, now: Measures, state: tensor) -> tensor:
+def count_by_shape(row: Row, op: Instruction, now: RowStats, state: tensor) -> tensor:
     """How many tokens TailFree, TopH or Mirostat 1 keeps."""
     tl.debug_barrier()
     kept, depth = -1, tl.where(op.rule == TAIL_FREE, _FIRST_LOOK, op.k)
@@ -84,12 +84,12 @@ def count_by_shape(row: Row, op: Instruction, now: Measures, state: tensor) -> t
 
 
 @triton.jit
-def _listed_gaps(row: Row, now: Measures, slots: tensor, listed: tensor) -> tensor:
+def _listed_gaps(row: Row, now: RowStats, slots: tensor, listed: tensor) -> tensor:
     return gaps(tl.load(row.sorted_values + slots, slots < listed, -INF), now.top, now.scale)
 
 
 @triton.jit
-def _bends(row: Row, now: Measures, slots: tensor, listed: tensor) -> tensor:
+def _curvatures(row: Row, now: RowStats, slots: tensor, listed: tensor) -> tensor:
     first = tl.exp(_listed_gaps(row, now, slots, listed))
     second = tl.exp(_listed_gaps(row, now, slots + 1, listed))
     third = tl.exp(_listed_gaps(row, now, slots + 2, listed))
@@ -97,26 +97,26 @@ def _bends(row: Row, now: Measures, slots: tensor, listed: tensor) -> tensor:
 
 
 @triton.jit
-def _tail_free(row: Row, op: Instruction, now: Measures, listed: tensor) -> tensor:
+def _tail_free(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tensor:
     """-1 if the unlisted tokens could change the answer."""
     total, done = double(0.0), 0
     while done < listed:
-        total += tl.sum(_bends(row, now, done + tl.arange(0, CHUNK), listed))
+        total += tl.sum(_curvatures(row, now, done + tl.arange(0, CHUNK), listed))
         done += CHUNK
     is_flat, is_whole = total / now.total <= double(FLAT_CURVE), listed >= now.count
     total = tl.where(is_flat, (listed - 2).to(tl.float64), total)
-    # The later bends add up to at most twice the weight where they start.
+    # The later curvatures add up to at most twice the weight where they start.
     unseen = 2 * tl.exp(_listed_gaps(row, now, tl.maximum(listed - 2, 0), listed))
     unseen = tl.where(is_whole, 0.0, unseen)
 
     fewest, most, so_far, done = 0, 0, double(0.0), 0
     while done < listed:
         slots = done + tl.arange(0, CHUNK)
-        bends = tl.where(is_flat, 1.0, _bends(row, now, slots, listed))
-        running, live = so_far + tl.cumsum(bends, 0), slots + 2 < listed
+        curvatures = tl.where(is_flat, 1.0, _curvatures(row, now, slots, listed))
+        running, live = so_far + tl.cumsum(curvatures, 0), slots + 2 < listed
         fewest += tl.sum((live & (running / total <= op.a)).to(tl.int32))
         most += tl.sum((live & (running / (total + unseen) <= op.a)).to(tl.int32))
-        so_far += tl.sum(bends)
+        so_far += tl.sum(curvatures)
         done += CHUNK
     kept = tl.maximum(fewest, op.min_keep)
     is_known = is_whole | (~is_flat & (fewest == most) & (most < listed - 2))
@@ -124,7 +124,7 @@ def _tail_free(row: Row, op: Instruction, now: Measures, listed: tensor) -> tens
 
 
 @triton.jit
-def _top_h(row: Row, op: Instruction, now: Measures, listed: tensor) -> tensor:
+def _top_h(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tensor:
     total, moment, done = double(0.0), double(0.0), 0
     while done < listed:
         gap = _listed_gaps(row, now, done + tl.arange(0, CHUNK), listed)
@@ -146,7 +146,7 @@ def _top_h(row: Row, op: Instruction, now: Measures, listed: tensor) -> tensor:
 
 
 @triton.jit
-def _zipf_count(row: Row, now: Measures, listed: tensor, mu: tensor) -> tensor:
+def _zipf_count(row: Row, now: RowStats, listed: tensor, mu: tensor) -> tensor:
     slots = tl.arange(0, _FIRST_LOOK)
     live = slots + 1 < listed
     drops = tl.load(row.sorted_values + slots, live, 0) - tl.load(

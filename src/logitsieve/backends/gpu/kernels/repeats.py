@@ -4,15 +4,15 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from logitsieve.backends.gpu.kernels.layout import CHUNK, Instruction
-from logitsieve.backends.gpu.kernels.row import Row
-from logitsieve.backends.gpu.kernels.tables import (
+from logitsieve.backends.gpu.kernels.id_lookup import (
     TokenHistory,
     find,
     first_seen,
     next_phrases,
     phrase_matches,
 )
+from logitsieve.backends.gpu.kernels.layout import CHUNK, Instruction
+from logitsieve.backends.gpu.kernels.row import Row
 
 _POSITIONS, _STRETCH = tl.constexpr(256), tl.constexpr(16)
 

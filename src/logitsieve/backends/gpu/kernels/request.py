@@ -79,8 +79,8 @@ def read_tokens(source: MaskedLogits, ids: tensor, live: tensor) -> tensor:
 @triton.jit
 def masked(x: tensor, source: MaskedLogits, blocks: tensor, live: tensor) -> tensor:
     """Apply the bits to whole blocks. A load for each token would transpose the tile's layout."""
-    places = blocks[:, None] * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :]
-    words = tl.load(source.bits + places, live[:, None] & (places * 32 < source.vocabulary), 0)
+    offsets = blocks[:, None] * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :]
+    words = tl.load(source.bits + offsets, live[:, None] & (offsets * 32 < source.vocabulary), 0)
     words = tl.reshape(tl.broadcast_to(words[:, :, None], (x.shape[0], BLOCK // 32, 32)), x.shape)
     return tl.where((words >> (tl.arange(0, BLOCK) & 31)[None, :]) & 1 != 0, x, -INF)
 

@@ -1,7 +1,7 @@
 """A row in the general kernel, and the sweep by which every op reads it.
 
-Most tokens stay *in place* in the caller's logits, with a bit for each that survives and an exact
-peak for each block. Those that an op may edit are *listed*, in order of id and in float64.
+Most tokens are *dense*: they stay in the caller's logits, with a bit for each that survives and an
+exact maximum for each block. Those that an op may edit are in a sparse list, by id and in float64.
 A logit is its stored value times the row's `scale`, so a temperature touches no memory.
 """
 
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from logitsieve.backends.gpu.kernels.id_lookup import find
 from logitsieve.backends.gpu.kernels.layout import BLOCK, CHUNK, LAST_ID, TILE
 from logitsieve.backends.gpu.kernels.numbers import INF, double
 from logitsieve.backends.gpu.kernels.request import (
@@ -19,7 +20,6 @@ from logitsieve.backends.gpu.kernels.request import (
     read_logits,
     read_tokens,
 )
-from logitsieve.backends.gpu.kernels.tables import find
 
 _LOOK_AHEAD = tl.constexpr(64)
 _LIST_ADDRESS = tl.constexpr(2**24)
@@ -27,7 +27,7 @@ _LIST_ADDRESS = tl.constexpr(2**24)
 
 class Row(NamedTuple):
     source: MaskedLogits
-    peaks: tensor
+    maxima: tensor
     blocks: tensor
     list_ids: tensor
     list_values: tensor
@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """A place in a pass over the survivors."""
+    """A position in a pass over the survivors."""
 
     cursor: tensor
     """For each of `TILE` queues of blocks, the last block that it has dealt with."""
@@ -60,8 +60,8 @@ def start_sweep() -> Sweep:
 def next_blocks(row: Row, cursor: tensor, floor: tensor) -> tuple[tensor, tensor, tensor]:
     """Each queue's next block that reaches `floor`, whether it has one, and the new cursor."""
     coming = cursor[:, None] + (1 + tl.arange(0, _LOOK_AHEAD))[None, :] * TILE
-    peaks = tl.load(row.peaks + coming, coming < row.blocks, -INF)
-    is_open = (peaks >= floor) & (peaks > -INF)
+    maxima = tl.load(row.maxima + coming, coming < row.blocks, -INF)
+    is_open = (maxima >= floor) & (maxima > -INF)
     count = tl.sum(is_open.to(tl.int32), 1)
     blocks = tl.min(tl.where(is_open, coming, LAST_ID // BLOCK), 1)
     return blocks, count > 0, tl.where(count > 1, blocks, cursor + TILE * _LOOK_AHEAD)
@@ -107,7 +107,7 @@ def next_tile(row: Row, sweep: Sweep, floor: tensor) -> tuple[tensor, tensor, Sw
 
 @triton.jit
 def read_addresses(row: Row, addresses: tensor) -> tuple[tensor, tensor]:
-    """The values and ids at some places in the blocks that a sweep has named."""
+    """The values and ids at some positions in the blocks that a sweep has named."""
     is_listed, slots = addresses >= _LIST_ADDRESS, addresses - _LIST_ADDRESS
     values, ids = read_list(row, tl.where(is_listed, slots, row.list_size))
     logits = read_logits(row.source.logits, addresses, ~is_listed).to(tl.float64)
@@ -120,9 +120,9 @@ def top_of(row: Row) -> tensor:
     top, done = double(-INF), 0
     while done < tl.maximum(row.blocks, row.list_size):
         slots = done + tl.arange(0, CHUNK)
-        peaks = tl.load(row.peaks + slots, slots < row.blocks, -INF).to(tl.float64)
+        maxima = tl.load(row.maxima + slots, slots < row.blocks, -INF).to(tl.float64)
         values = tl.load(row.list_values + slots, slots < row.list_size, -INF)
-        top = tl.maximum(top, tl.max(tl.maximum(peaks, values)))
+        top = tl.maximum(top, tl.max(tl.maximum(maxima, values)))
         done += CHUNK
     return top
 
@@ -131,19 +131,19 @@ def top_of(row: Row) -> tensor:
 def value_of(row: Row, token: tensor) -> tensor:
     """A token's stored value, or -inf if it is gone."""
     slot, is_listed = find(row.list_ids, row.list_size, token)
-    is_in_place = tl.load(row.peaks + token // BLOCK) > -INF
-    logit = read_tokens(row.source, token, is_in_place).to(tl.float64)
+    is_dense = tl.load(row.maxima + token // BLOCK) > -INF
+    logit = read_tokens(row.source, token, is_dense).to(tl.float64)
     return tl.where(is_listed, tl.load(row.list_values + slot, is_listed, 0.0), logit)
 
 
 @triton.jit
-def replace_peaks(row: Row, under: tensor, value: tl.constexpr) -> None:
-    """Set each peak that is below `under` to `value`."""
+def replace_maxima(row: Row, under: tensor, value: tl.constexpr) -> None:
+    """Set each maximum that is below `under` to `value`."""
     done = 0
     while done < row.blocks:
         blocks = done + tl.arange(0, CHUNK)
-        low = tl.load(row.peaks + blocks, blocks < row.blocks, INF) < under
+        low = tl.load(row.maxima + blocks, blocks < row.blocks, INF) < under
         tl.debug_barrier()
-        tl.store(row.peaks + blocks, value, low)
+        tl.store(row.maxima + blocks, value, low)
         done += CHUNK
     tl.debug_barrier()

@@ -10,7 +10,7 @@ from logitsieve.settings.readers.commands.programs import Program
 from logitsieve.settings.readers.commands.shell import Word
 from logitsieve.settings.readers.commands.variables import Scope
 from logitsieve.settings.readers.recognition import Guess
-from logitsieve.settings.readers.source import NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import NotThisFormatError, ReadOptions, Source
 
 _ONLY_BY_REQUEST = {
     "ollama": "give the output of `ollama show MODEL --parameters`, a Modelfile or a request",
@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     program: Program
     scope: Scope
     stdin: Word | None = None
-    stranger: Word = Word("")
+    unknown_program: Word = Word("")
     """What stands where the program should, if it is none that we know."""
 
 
@@ -32,7 +32,7 @@ def read(
     scope: Scope,
     set_at: Mapping[str, int],
     findings: list[Finding],
-    wanted: Wanted,
+    wanted: ReadOptions,
 ) -> Source:
     """`set_at` has the variables that look like settings, and how many launches precede each."""
     sent = (curl.request_in(one.program.arguments, one.stdin) for one in launches if _is_curl(one))
@@ -57,14 +57,16 @@ def read(
         if request != requests[0]:
             source.unread(f"curl {request.url}", "it is a second request, with another body")
     for other in others:
-        source.unread(other.stranger or " ".join(other.program.arguments), "it is a second command")
-    place = launches.index(launch) if launch in launches else len(launches)
+        source.unread(
+            other.unknown_program or " ".join(other.program.arguments), "it is a second command"
+        )
+    index = launches.index(launch) if launch in launches else len(launches)
     is_llama = (wanted.engine or source.engine).startswith("llama.cpp")
     for name, before in set_at.items():
         if not llama.setting_of(name):
             if name not in scope.used:
                 source.unread(name, "it looks like a setting, and no command uses it")
-        elif is_llama and (not launch or before > place or name not in launch.scope.variables):
+        elif is_llama and (not launch or before > index or name not in launch.scope.variables):
             source.unread(name, "it is set where the engine's command does not see it")
     return source
 
@@ -83,17 +85,19 @@ def _the_server(launches: list[Launch], scope: Scope) -> tuple[Launch | None, li
         raise ValueError(f"the text holds {len(named or found)} {engines} commands: give one")
     if not found and any(name.startswith(llama.PREFIX) for name in scope.variables):
         return Launch(Program("llama.cpp", [], "", []), scope), []
-    strangers = [one for one in launches if not one.program.name and one is not found[0]]
-    return (found[0] if found else None), strangers
+    unknown_programs = [one for one in launches if not one.program.name and one is not found[0]]
+    return (found[0] if found else None), unknown_programs
 
 
-def _server(launch: Launch, wanted: Wanted) -> Source:
+def _server(launch: Launch, wanted: ReadOptions) -> Source:
     if not launch.program.engine.startswith("llama.cpp"):
         return servers.read(launch.program)
-    source, stranger = llama.read(launch.program, launch.scope), launch.stranger
-    is_vouched_for = wanted.engine and not any(map(programs.is_script, stranger.split()))
-    if stranger.unknown or (stranger and not is_vouched_for):
-        source.unread(stranger, "it is no program that logitsieve knows; its flags may differ")
+    source, unknown_program = llama.read(launch.program, launch.scope), launch.unknown_program
+    is_vouched_for = wanted.engine and not any(map(programs.is_script, unknown_program.split()))
+    if unknown_program.unknown or (unknown_program and not is_vouched_for):
+        source.unread(
+            unknown_program, "it is no program that logitsieve knows; its flags may differ"
+        )
     return source
 
 

@@ -76,16 +76,16 @@ def is_script(word: str) -> bool:
     return bool(re.fullmatch(pattern, base_name(word)))
 
 
-def _engine_at(words: list[Word], place: int) -> str | None:
-    name, following = base_name(words[place]), words[place + 1 : place + 2]
+def _engine_at(words: list[Word], index: int) -> str | None:
+    name, following = base_name(words[index]), words[index + 1 : index + 2]
     found = _PROGRAM.fullmatch(name)
-    if not found or re.search(r"=|\s-|://", words[place]):
+    if not found or re.search(r"=|\s-|://", words[index]):
         return None
     if name in _SUBCOMMANDS and not (following and following[0].lower() in _SUBCOMMANDS[name]):
         return None
     if name in ("main", "server"):  # As plain words they are too common to trust.
-        has_path = name != words[place].lower() and not any(map(FLAG.match, words[:place]))
-        if not has_path and not (place == 0 and following and FLAG.match(following[0])):
+        has_path = name != words[index].lower() and not any(map(FLAG.match, words[:index]))
+        if not has_path and not (index == 0 and following and FLAG.match(following[0])):
             return None
     return list(_PROGRAMS)[(found.lastindex or 1) - 1]
 
@@ -93,11 +93,11 @@ def _engine_at(words: list[Word], place: int) -> str | None:
 def without_job_name(words: list[Word]) -> list[Word]:
     """The command without the names that its launcher gives to a session, window or folder."""
     kept, option = list[Word](), ""
-    for place, word in enumerate(words):
-        if option and re.fullmatch(option, words[place - 1]) and kept[-1] is words[place - 1]:
+    for index, word in enumerate(words):
+        if option and re.fullmatch(option, words[index - 1]) and kept[-1] is words[index - 1]:
             kept.pop()
-        elif _engine_at(words, place):
-            return kept + words[place:]
+        elif _engine_at(words, index):
+            return kept + words[index:]
         else:
             option = _JOB_NAMES.get(base_name(word).removeprefix("@"), option)
             kept.append(word)
@@ -105,7 +105,7 @@ def without_job_name(words: list[Word]) -> list[Word]:
 
 
 def find(words: list[Word]) -> Program | None:
-    first = next((place for place in range(len(words)) if _engine_at(words, place)), None)
+    first = next((index for index in range(len(words)) if _engine_at(words, index)), None)
     if first is None:
         return None
     if first + 1 < len(words) and _engine_at(words, first + 1):  # The first only named a job.
@@ -135,23 +135,23 @@ def container(words: list[Word]) -> Container | None:
     heads = [base_name(word) for word in words[:20]]
     tool = next((i for i, name in enumerate(heads) if name in ("docker", "podman", "nerdctl")), -1)
     verbs = (i for i in range(tool + 1, len(heads)) if heads[i] in ("run", "exec", "create"))
-    place = next(verbs, 0) + 1
-    if tool < 0 or place == 1 or "compose" in heads[tool:place]:
+    index = next(verbs, 0) + 1
+    if tool < 0 or index == 1 or "compose" in heads[tool:index]:
         return None
     options = []
-    while place < len(words):
-        word, place = words[place], place + 1
-        if word.unknown == word and place < len(words) and _names_an_image(words[place:]):
+    while index < len(words):
+        word, index = words[index], index + 1
+        if word.unknown == word and index < len(words) and _names_an_image(words[index:]):
             options.append(("", word))
         elif not FLAG.match(word):
-            return Container(words[:tool], options, word, words[place:])
+            return Container(words[:tool], options, word, words[index:])
         elif found := re.fullmatch(r"(?s)(--[\w-]+)=(.*)|(-e)=?(.+)", word):
             value = Word.holding(found[2] or found[4] or "", word.unknown)
             options.append((found[1] or found[3], value))
         elif not _DOCKER_SWITCHES.fullmatch(word) and (word[1] == "-" or word[1:].isalpha()):
             flag = "-e" if re.fullmatch("-[dit]+e", word) else word
-            options += [(flag, value) for value in words[place : place + 1]]
-            place += 1
+            options += [(flag, value) for value in words[index : index + 1]]
+            index += 1
     return None
 
 

@@ -17,7 +17,7 @@ from logitsieve.settings.readers.commands.launches import Launch
 from logitsieve.settings.readers.commands.programs import Program, base_name
 from logitsieve.settings.readers.commands.shell import FLAG, Command, Part, Word
 from logitsieve.settings.readers.commands.variables import Scope, joined
-from logitsieve.settings.readers.source import Format, NotThisFormatError, Source, Wanted
+from logitsieve.settings.readers.source import Format, NotThisFormatError, ReadOptions, Source
 from logitsieve.support.limits import MAX_NESTED_COMMANDS, MAX_SETTINGS_BYTES, MAX_VARIABLES
 
 _NAMES = re.compile(rf"(?<![\w-])(?:{programs.NAMES})", re.IGNORECASE)
@@ -50,7 +50,7 @@ def start(text: str) -> int | None:
     return (_PREAMBLE.search(text, 0, found.start()) or found).start() if found else None
 
 
-def read(text: str, start: int, wanted: Wanted) -> Source:
+def read(text: str, start: int, wanted: ReadOptions) -> Source:
     script, scope = Script(), Scope()
     script.run(text[start:], scope)
     source = script.result(scope, wanted)
@@ -83,7 +83,7 @@ class Script:
         has_variables = any(name.startswith(llama.PREFIX) for name in scope.variables)
         return has_variables or any(one.program.engine != "curl" for one in self._launches)
 
-    def result(self, scope: Scope, wanted: Wanted) -> Source:
+    def result(self, scope: Scope, wanted: ReadOptions) -> Source:
         return launches.read(self._launches, scope, self._set_at, self._rest.findings, wanted)
 
     def unexported(self, scope: Scope) -> list[str]:
@@ -206,17 +206,17 @@ class Script:
             return True
         # A job can be named after the program, and then the command itself comes next.
         before = words[: len(program.launcher) + 2] if program else words
-        for place, word in enumerate(before):  # As after bash -c, ssh or tmux.
-            is_program = program and place == len(program.launcher) and _is_path(words, place)
+        for index, word in enumerate(before):  # As after bash -c, ssh or tmux.
+            is_program = program and index == len(program.launcher) and _is_path(words, index)
             if (
-                place
+                index
                 and not is_program
                 and re.match(r"(?!-)\S*\s", word)
                 and _starts_an_engine(word)
             ):
-                self._launcher(before[:place], scope)
+                self._launcher(before[:index], scope)
                 self.run(word, scope)
-                for extra in words[place + 1 :]:
+                for extra in words[index + 1 :]:
                     self.pass_over(extra)
                 return True
         if program:
@@ -289,33 +289,33 @@ class Script:
         """Take llama.cpp's flags with no program before them, or with one that we do not know."""
         if not {llama.spelling(word.partition("=")[0]) for word in words} & flags.TELLING:
             return False
-        first = next(place for place, word in enumerate(words) if FLAG.match(word))
+        first = next(index for index, word in enumerate(words) if FLAG.match(word))
         lead = [word for word in words[:first] if not re.match(r"\w+=", word)]
         self._launcher([word for word in words[:first] if word not in lead], scope)
         program = Program("llama.cpp", [], "", words[first:])
-        self._launches.append(Launch(program, scope, stranger=joined(lead, " ")))
+        self._launches.append(Launch(program, scope, unknown_program=joined(lead, " ")))
         return True
 
 
 def _without_title(words: list[list[Part]]) -> list[list[Part]]:
     """cmd's `start` takes its first argument in quotes for the title of the window."""
     texts = [text_of(word).lower() for word in words]
-    start = next((place for place, text in enumerate(texts) if text in ("start", "@start")), None)
+    start = next((index for index, text in enumerate(texts) if text in ("start", "@start")), None)
     if start is None or not {"cmd", "cmd.exe", "/c", "/k", "call"}.issuperset(texts[:start]):
         return words
-    for place in range(start + 1, len(words) - 1):
-        if re.fullmatch(r"/\w+", texts[place]) or texts[place - 1] in ("/d", "/node", "/affinity"):
+    for index in range(start + 1, len(words) - 1):
+        if re.fullmatch(r"/\w+", texts[index]) or texts[index - 1] in ("/d", "/node", "/affinity"):
             continue
         # Before a flag it is the program, as it always is to PowerShell's `start`.
-        is_title = words[place][0].is_quoted and not FLAG.match(texts[place + 1])
-        return words[:place] + words[place + is_title :]
+        is_title = words[index][0].is_quoted and not FLAG.match(texts[index + 1])
+        return words[:index] + words[index + is_title :]
     return words
 
 
-def _is_path(words: list[Word], place: int) -> bool:
+def _is_path(words: list[Word], index: int) -> bool:
     """Whether a word that has spaces is one path, and not a command for another shell."""
-    is_rooted = re.fullmatch(r"(?:[A-Za-z]:|~|\.\.?|%\w+%)?[/\\][^&;|]*", words[place])
-    return bool(is_rooted) and not re.fullmatch(r"-\w*c", words[place - 1])
+    is_rooted = re.fullmatch(r"(?:[A-Za-z]:|~|\.\.?|%\w+%)?[/\\][^&;|]*", words[index])
+    return bool(is_rooted) and not re.fullmatch(r"-\w*c", words[index - 1])
 
 
 def _starts_an_engine(word: str) -> bool:

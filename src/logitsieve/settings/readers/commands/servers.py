@@ -38,7 +38,7 @@ def read(program: Program) -> Source:
     engine = program.engine
     form = Format.COMMAND_LINE if engine == "mlx-lm" else Format.NAMES
     source = Source(form, engine, f"it is a command for {engine}", is_server=True)
-    source.place, source.openai_style = _AS_JSON.get(engine, ""), engine == "mlx-lm"
+    source.parent_key, source.openai_style = _AS_JSON.get(engine, ""), engine == "mlx-lm"
     source.model = _model_in(program.arguments)
     for written, values in _options(program.arguments, source):
         flag, _, key = spelling(written).partition(".")

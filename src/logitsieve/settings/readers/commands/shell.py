@@ -112,18 +112,18 @@ def _pieces(dialect: Dialect) -> re.Pattern[str]:
 
 def _quoted(text: str, dialect: Dialect) -> list[Part]:
     escaped = rf'{re.escape(dialect.escape_in_quotes)}(["$`\\\n])'
-    parts, place = [], 0
+    parts, offset = [], 0
     for found in re.finditer(rf"(?x){escaped} | (?i:{_DOLLAR}) | {dialect.expansions}", text):
         kept = found[1].strip("\n") if found[1] else found[0]
-        parts += [Part(text[place : found.start()], False, True), Part(kept, not found[1], True)]
-        place = found.end()
-    return [*parts, Part(text[place:], False, True)]
+        parts += [Part(text[offset : found.start()], False, True), Part(kept, not found[1], True)]
+        offset = found.end()
+    return [*parts, Part(text[offset:], False, True)]
 
 
 class _Splitter:
     def __init__(self, text: str) -> None:
         self.text, self.dialect = text + "\n", _dialect(text)
-        self.place = self.begun = 0
+        self.offset = self.begun = 0
         self.command, self.parts = Command(), list[Part]()
         self.redirect = ""
         self.heredoc: tuple[Command, str] | None = None
@@ -134,11 +134,11 @@ class _Splitter:
         self._skip_prompt()
         continues = False
         for count in itertools.count():
-            if not (piece := pieces.match(self.text, self.place)):
+            if not (piece := pieces.match(self.text, self.offset)):
                 break
             if count > 2 * MAX_WORDS:
                 raise ValueError(f"a script is limited to {MAX_WORDS:,} words and signs")
-            self.place, kind = piece.end(), piece.lastgroup or ""
+            self.offset, kind = piece.end(), piece.lastgroup or ""
             if kind == "unclosed":
                 rest = self.text[piece.start() : piece.start() + 40]
                 raise ValueError(f"the command has a quote that is never closed: {rest!r}")
@@ -169,8 +169,8 @@ class _Splitter:
             self.command.last_comment = text
 
     def _skip_prompt(self) -> None:
-        prompt = re.compile(rf"(?x)\s*+(?:{_PROMPT}|```.*)?").match(self.text, self.place)
-        self.place = self.begun = prompt.end() if prompt else self.place
+        prompt = re.compile(rf"(?x)\s*+(?:{_PROMPT}|```.*)?").match(self.text, self.offset)
+        self.offset = self.begun = prompt.end() if prompt else self.offset
 
     def _bracket(self, sign: str) -> bool | None:
         """Whether it ends a command, or None if it is only a character."""
@@ -204,9 +204,9 @@ class _Splitter:
         command, self.redirect = self.command, ""
         if not operator and self.heredoc:
             self._read_heredoc(*self.heredoc)
-        command.lines = [self.text[self.begun : self.place]]
+        command.lines = [self.text[self.begun : self.offset]]
         command.indent = len(self.text[max(self.begun - 200, 0) : self.begun].rpartition("\n")[2])
-        self.begun = self.place
+        self.begun = self.offset
         if not operator:
             self._skip_prompt()
         if command.words:
@@ -217,13 +217,13 @@ class _Splitter:
 
     def _read_heredoc(self, command: Command, mark: str) -> None:
         name = mark.strip("'\"")
-        closing = re.compile(rf"(?m)^[ \t]*+{name}[ \t]*+$|\Z").search(self.text, self.place)
+        closing = re.compile(rf"(?m)^[ \t]*+{name}[ \t]*+$|\Z").search(self.text, self.offset)
         assert closing
-        body = self.text[self.place : closing.start()]
+        body = self.text[self.offset : closing.start()]
         # Unlike a quoted word, it keeps the backslash before a quote.
         parts = _quoted(body.replace('\\"', '\\\\"'), self.dialect)
         command.stdin = parts if name == mark else [Part(body)]
-        self.place, self.heredoc = closing.end(), None
+        self.offset, self.heredoc = closing.end(), None
 
 
 def _goes_on(before: Command, command: Command) -> bool:

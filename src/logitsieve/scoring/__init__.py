@@ -1,0 +1,5 @@
+"""`score`: the log-probabilities of given tokens, by teacher forcing."""
+
+from logitsieve.scoring.score import Scored, score
+
+__all__ = ["Scored", "score"]
