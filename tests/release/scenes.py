@@ -27,6 +27,7 @@ PUBLIC_MODULES = [
     "logitsieve.adapters.sharded",
     "logitsieve.adapters.transformers",
 ]
+MADE_ONLY_BY_US = {"Audit", "Conversion", "Explanation", "Model", "Reply", "Settings"}
 
 # Every released stage, and every option.
 CHAINS = [
@@ -261,7 +262,7 @@ def names():
             if name.startswith("_") or not callable(value):
                 continue
             path = f"{module.__name__}:{name}"
-            found[path] = parameters_of(value)
+            found[path] = None if name in MADE_ONLY_BY_US else parameters_of(value)
             has_members = inspect.isclass(value) and name not in STAGES
             for member, own in vars(value).items() if has_members else ():
                 if member == "__call__" or not member.startswith("_"):

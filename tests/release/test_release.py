@@ -114,7 +114,7 @@ def test_a_public_name_takes_the_same_arguments(release, key):
     if pinned is None:
         return
     found = scenes.parameters_of(value)
-    positional = [one for one in pinned if one[1] != "KEYWORD_ONLY"]
+    positional = [one for one in pinned if one[1].startswith("POSITIONAL")]
     assert found[: len(positional)] == positional
     assert [one for one in pinned if one not in found] == []
     assert [one for one in found if one not in pinned and one[2] is None] == []
