@@ -42,7 +42,7 @@ class PublicSignatures(griffe.Extension):
 def defining_module(value: Any) -> ModuleType:
     """A public class gives `logitsieve` as its module, so this looks for its definition."""
     start = re.compile(rf"^(class|def) {value.__name__}\b", re.MULTILINE)
-    ours = (module for name, module in sys.modules.items() if name.startswith("logitsieve."))
+    ours = (module for name, module in [*sys.modules.items()] if name.startswith("logitsieve."))
     holders = (module for module in ours if vars(module).get(value.__name__) is value)
     return next(module for module in holders if start.search(inspect.getsource(module)))
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import logitsieve as ls
 from logitsieve.backends import cpu
 from logitsieve.backends.cpu.backend import address_of
-from logitsieve.backends.cpu.jit import cache
+from logitsieve.backends.cpu.build import cache
 from logitsieve.cli import app
 
 PACKAGE = Path(ls.__file__).parent

@@ -11,7 +11,7 @@ from logitsieve.core.arguments import State, fresh_seed
 from logitsieve.core.results import Draw
 from logitsieve.plan import ChainLike, Plan, plan_for
 from logitsieve.stages.parameters import Count
-from logitsieve.support.background import import_whole
+from logitsieve.support.late_import import import_whole
 from logitsieve.support.limits import MAX_VOCABULARY
 from logitsieve.support.torch_tracing import eager
 

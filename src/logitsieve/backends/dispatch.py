@@ -9,7 +9,7 @@ from logitsieve.backends.protocol import Backend
 from logitsieve.core.arrays import to_numpy
 from logitsieve.core.request import Request
 from logitsieve.plan import plan_for
-from logitsieve.support.background import import_whole
+from logitsieve.support.late_import import import_whole
 from logitsieve.support.warning import warn_caller
 
 NAMES = ("auto", "reference", "cpu", "gpu")

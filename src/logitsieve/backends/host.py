@@ -16,7 +16,7 @@ from logitsieve.core.results import Draw, RowResults, checked, make_draw, next_s
 from logitsieve.support.warning import warn_caller
 
 SHORT_LIST = 1024
-"""The reference draws from a Python list with rows this short, which then waits for no compiler."""
+"""The reference draws from a Python list with rows this short, so they need no kernel."""
 
 _first_failure: dict[str, Exception] = {}
 

@@ -1,17 +1,16 @@
 """`logitsieve compile`."""
 
 from logitsieve.backends import cpu
+from logitsieve.backends.cpu.build.libraries import build_libraries
+from logitsieve.backends.cpu.targets import this_platform
 from logitsieve.support.terminal import visible
 
 
 def compile_kernels() -> None:
-    """Fill the cache of CPU kernels, so that no later process has to compile them."""
+    """Rebuild the CPU kernels if their source has changed, and print their paths."""
     try:
-        paths = cpu.fill_cache()
+        paths = build_libraries(this_platform())
     except cpu.KernelError as error:
         raise ValueError(error) from None
-    except OSError as error:
-        hint = "" if error.errno is None else ". NUMBA_CACHE_DIR chooses another folder"
-        raise ValueError(f"cannot store the kernels: {error}{hint}") from None
     for path in paths:
         print(visible(str(path)))

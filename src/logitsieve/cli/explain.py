@@ -61,7 +61,7 @@ def explain(
         row, tokenizer = read_logits_file(logits)
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
-        loaded = open_model(model, device, with_kernel=False)
+        loaded = open_model(model, device)
         given["prompt"] = loaded.encode(loaded.as_prompt(prompt, chat_template))
         row, tokenizer = loaded.new_cache().logits(given["prompt"])[0], loaded.tokenizer
         if negative_prompt is not None:
@@ -73,7 +73,7 @@ def explain(
     stages = chosen.with_ids(texts, model if logits is None else None)
 
     asked = list(dict.fromkeys(t for text in tokens or () for t in _tokens_for(text, tokenizer)))
-    # One draw does not repay compiling or loading the kernel, and the reference defines its token.
+    # One draw on a GPU would not repay compiling its kernels.
     report = explaining.explain(
         row, stages, seed=seed, tokenizer=tokenizer, backend="reference", **given
     )

@@ -4,7 +4,7 @@ import html
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from logitsieve.support.background import import_whole
+from logitsieve.support.late_import import import_whole
 from logitsieve.support.terminal import visible
 
 Data = dict[str, Any]

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from logitsieve.backends import cpu
 from logitsieve.generation.model import LoadedModel, Model
 
 
@@ -21,9 +20,7 @@ def load_model(name: str | os.PathLike[str], device: str | None = None) -> Model
     return open_model(os.fspath(name), device)
 
 
-def open_model(name: str, device: str | None, with_kernel: bool = True) -> LoadedModel:
-    if with_kernel and device in (None, "cpu"):  # Compiling takes about as long as loading.
-        cpu.start_loading()
+def open_model(name: str, device: str | None) -> LoadedModel:
     if name.lower().endswith(".gguf") and not Path(name).is_dir():
         if Path(name).is_file():
             from logitsieve.generation.gguf import GgufModel

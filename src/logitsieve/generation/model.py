@@ -11,6 +11,7 @@ from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.generation.chat_template import ChatTemplate, Message
 from logitsieve.generation.kv_cache import KVCache, shared_length
 from logitsieve.stages.parameters import brief
+from logitsieve.support.pickling import public
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
@@ -24,6 +25,7 @@ class TooLongError(ValueError):
     """A prompt that leaves no room in the model's context."""
 
 
+@public
 class Model:
     """A language model, as `load_model` returns it.
 

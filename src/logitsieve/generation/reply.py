@@ -9,8 +9,10 @@ from logitsieve.generation.loop import FinishReason, GenerationLoop
 from logitsieve.generation.model import Model, Prompt, loaded_model
 from logitsieve.generation.request import GenerationRequest, make_request
 from logitsieve.plan import ChainLike
+from logitsieve.support.pickling import public
 
 
+@public
 class Reply:
     """A text that is written as it is read. `generate` returns one.
 

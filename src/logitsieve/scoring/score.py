@@ -19,7 +19,7 @@ from logitsieve.scoring.chunks import Chunk, SequenceToScore
 from logitsieve.scoring.custom_cuts import refuse_custom_cuts
 from logitsieve.scoring.kept_sets import read_kept
 from logitsieve.scoring.sequence_batch import SequenceBatch
-from logitsieve.support.background import import_whole
+from logitsieve.support.late_import import import_whole
 from logitsieve.support.pickling import Versioned
 from logitsieve.support.torch_tracing import eager
 

@@ -25,7 +25,7 @@ from logitsieve.settings.profile import Profile, family_of
 from logitsieve.settings.readers.source import MODEL_FILES, Format, Source
 from logitsieve.settings.rules import Assembly
 from logitsieve.settings.writers import Spelling
-from logitsieve.support.pickling import Plain, Versioned
+from logitsieve.support.pickling import Plain, Versioned, public
 from logitsieve.support.terminal import visible
 
 Origin = Literal["stated", "base", "default"]
@@ -53,6 +53,7 @@ class Provenance:
     is_server: bool = False
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Settings(Versioned):
     """An engine's sampling settings, as `load_settings` and `parse_settings` return them.

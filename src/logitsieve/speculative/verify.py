@@ -14,7 +14,7 @@ from logitsieve.core.results import FLAGGED, wants_flags
 from logitsieve.sampling import BackendName, Chains, OnInvalid
 from logitsieve.scoring.sequence_batch import SequenceBatch
 from logitsieve.scoring.teacher_forcing import TeacherForcing
-from logitsieve.support.background import import_whole
+from logitsieve.support.late_import import import_whole
 from logitsieve.support.pickling import Versioned
 from logitsieve.support.torch_tracing import eager
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ Plain = dict[str, Any]
 LEFT_OUT = object()
 """As an attribute's plain form: it does not travel."""
 _FORMAT_KEY = "pickle_format"
+_Class = TypeVar("_Class", bound=type)
 
 _MOVED = {
     "along.scoring": {"Scored": "logitsieve"},
@@ -26,6 +27,12 @@ _MOVED = {
     "transcript": {"Transcript": __name__},
 }
 """The modules that stored pickles name and that are gone, and where each class is today."""
+
+
+def public(cls: _Class) -> _Class:
+    """A pickle names each class's module, and must not depend on our layout."""
+    cls.__module__ = "logitsieve"
+    return cls
 
 
 class Versioned:

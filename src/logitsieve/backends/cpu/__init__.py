@@ -10,18 +10,16 @@ from logitsieve.backends.cpu.backend import (
     score,
 )
 from logitsieve.backends.cpu.encoding import RULES
-from logitsieve.backends.cpu.loading import KernelError, fill_cache, start_loading
+from logitsieve.backends.cpu.loading import KernelError
 
 __all__ = [
     "RULES",
     "KernelError",
     "address_of",
-    "fill_cache",
     "logprobs",
     "pick",
     "prepare",
     "probs",
     "run_one",
     "score",
-    "start_loading",
 ]

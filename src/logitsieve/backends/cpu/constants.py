@@ -1,6 +1,6 @@
 """All that the kernels take from the rest of the package.
 
-The cache's key holds these values, so it need not hold the files that they come from.
+A library's name holds a digest of these values, so it need not hold the files that they come from.
 """
 
 from logitsieve.backends.protocol import RANDOM_GATES

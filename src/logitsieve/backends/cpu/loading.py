@@ -1,73 +1,66 @@
-"""Getting a kernel into this process: from the cache, or else from the compiler."""
+"""Finding the library that the install built, and the fastest entry point that can run here."""
 
+import ctypes
+import enum
 import functools
-import os
-import threading
-from collections.abc import Callable
+import hashlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-from logitsieve.backends.cpu.jit import cache, child, linking
-from logitsieve.core.arrays import FLOAT32, FLOAT64
-from logitsieve.support import background
+from logitsieve.backends.cpu import constants
+from logitsieve.backends.cpu.targets import TARGETS, Level, this_platform
 
-PRECISIONS: tuple[np.dtype[Any], ...] = (FLOAT32, FLOAT64)
-"""There is a kernel for each. The one for float32 takes 16-bit logits too."""
-
-
-class Kernel(NamedTuple):
-    run: Any
-    key: str
-    code: bytes
-
-
-_outcomes: dict[np.dtype[Any], Kernel | str] = {}
-"""A kernel, or the reason why there is none."""
-_locks: dict[np.dtype[Any], threading.Lock] = {}
-
-if hasattr(os, "register_at_fork"):  # The threads that hold them are not in the child.
-    os.register_at_fork(after_in_child=_locks.clear)
+PRECISIONS = ("float32", "float64")
+"""There is a library for each. The one for float32 takes 16-bit logits too."""
+LIBRARIES = Path(__file__).with_name("lib")
+_SOURCES = ("kernels/*.py", "build/*.py", "layout.py", "structs.py", "targets.py")
 
 
 class KernelError(RuntimeError):
     """The kernel cannot be built or loaded."""
 
 
-def loaded_kernel(precision: np.dtype[Any]) -> Kernel:
-    if precision not in _outcomes:
-        start_loading(precision)()
-    if isinstance(outcome := _outcomes[precision], str):
-        raise KernelError(f"the CPU backend cannot run: {outcome}")
-    return outcome
+def library_name(precision: str, platform: str) -> str:
+    """It holds a digest of all that the kernel is made from, so a stale one is never found.
+
+    A frozen program has no source to change, and there the digest is a wildcard.
+    """
+    values = (getattr(constants, name) for name in constants.__all__)
+    plain = [{m.name: m.value for m in v} if isinstance(v, enum.EnumType) else v for v in values]  # type: ignore[var-annotated]
+    files = [path for pattern in _SOURCES for path in LIBRARIES.parent.glob(pattern)]
+    digest = hashlib.sha256(repr(plain).encode())
+    for path in sorted(files, key=Path.as_posix):
+        digest.update(path.read_bytes())
+    key = digest.hexdigest()[:16] if files else "*"
+    return f"kernel-{precision}-{platform}-{key}{TARGETS[platform].suffix}"
 
 
-def start_loading(precision: np.dtype[Any] = FLOAT32) -> Callable[[], None]:
-    """Load or compile a kernel in the background. Returns a function that waits for it."""
-    return background.start(functools.partial(_load, precision))
+def best_level(levels: tuple[Level, ...]) -> Level:
+    return next(level for level in levels if all(map(__cpu_features__.get, level.requires)))
 
 
-def _load(precision: np.dtype[Any]) -> None:
-    with _locks.setdefault(precision, threading.Lock()):
-        if precision in _outcomes:
-            return
-        try:
-            with background.no_fork:  # This imports and calls llvmlite.
-                key = cache.key_for(precision)
-            code = stored[0] if (stored := cache.read(key)) else child.compiled(precision, key)
-            with background.no_fork:
-                _outcomes[precision] = Kernel(linking.link(code), key, code)
-        except BaseException as error:  # Whatever it is, some thread is waiting to be told.
-            _outcomes[precision] = str(error) or type(error).__name__
+def loaded_kernel(precision: np.dtype[Any]) -> Any:
+    """The entry point. It releases the GIL, and its three arguments must each be a `c_int64`."""
+    if isinstance(kernel := _load(precision), str):
+        raise KernelError(f"the CPU backend cannot run: {kernel}")
+    return kernel
 
 
-def fill_cache() -> list[Path]:
-    """Make sure that every kernel loads and is stored, and give their files."""
-    for wait in list(map(start_loading, PRECISIONS)):
-        wait()
-    # A first use ignores a write that fails. Trying it again gives the reason.
-    return [
-        stored[1] if (stored := cache.read(key)) else cache.write(key, code)
-        for _, key, code in map(loaded_kernel, PRECISIONS)
-    ]
+@functools.cache
+def _load(precision: np.dtype[Any]) -> Any:
+    """The entry point, or the reason why there is none."""
+    if (platform := this_platform()) not in TARGETS:
+        return f"it has no kernel for {platform}"
+    if not (found := list(LIBRARIES.glob(library_name(precision.name, platform)))):
+        is_stale = any(LIBRARIES.glob(f"kernel-{precision.name}-{platform}-*"))
+        problem = "is older than its source" if is_stale else "was not built when it was installed"
+        return f"its kernel {problem}: run `logitsieve compile`"
+    try:
+        kernel = ctypes.CDLL(str(found[0]))[best_level(TARGETS[platform].levels).entry]
+    except (OSError, AttributeError) as error:
+        return f"its kernel does not load ({error}): install logitsieve again"
+    kernel.restype = ctypes.c_int64  # Declaring the arguments too would slow a call.
+    return kernel

@@ -1,4 +1,4 @@
-"""C-like structs and pointers, as Python declares them. `jit/memory.py` teaches them to Numba."""
+"""C-like structs and pointers, as Python declares them. `build/memory.py` teaches them to Numba."""
 
 from typing import ClassVar, Generic, TypeVar
 

@@ -28,7 +28,7 @@ def usual_capacity(vocabulary: int) -> int:
 class Workspace:
     def __init__(self, vocabulary: int, precision: np.dtype[Any], capacity: int) -> None:
         self.vocabulary, self.precision, self.capacity = vocabulary, precision, capacity
-        self.run = loaded_kernel(precision).run
+        self.run = loaded_kernel(precision)
         blocks, itemsize = -(-vocabulary // BLOCK), precision.itemsize
         sizes = {
             "empty": BLOCK * itemsize,

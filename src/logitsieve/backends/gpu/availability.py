@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from logitsieve.support.background import import_whole
 from logitsieve.support.extras import MissingExtraError, require
+from logitsieve.support.late_import import import_whole
 
 OLDEST_CAPABILITY = (8, 0)
 

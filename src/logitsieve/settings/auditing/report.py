@@ -15,7 +15,7 @@ from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE
 from logitsieve.settings.engines import profile_of
 from logitsieve.settings.findings import Finding, Topic, findings_from, plain_findings, unread_in
 from logitsieve.settings.writers import PLAIN, Spelling, spell_changes
-from logitsieve.support.pickling import Plain, Versioned
+from logitsieve.support.pickling import Plain, Versioned, public
 from logitsieve.support.terminal import visible
 
 Verdict = Literal["argmax", "deterministic", "random", "unknown"]
@@ -45,6 +45,7 @@ class Link(NamedTuple):
     setting: dict[str, Any]
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Versioned):
     """The result of `audit`. Print it, or call `to_dict`.

@@ -24,6 +24,7 @@ from logitsieve.stages.history import HistoryDependent
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK
+from logitsieve.support.pickling import public
 from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
 
@@ -42,6 +43,7 @@ class _Attempt(NamedTuple):
     notes: list[str]
 
 
+@public
 class Conversion(_Attempt):
     """The result of `convert`.
 

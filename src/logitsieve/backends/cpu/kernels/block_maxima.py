@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel, never_inlined
-from logitsieve.backends.cpu.jit.memory import (
+from logitsieve.backends.cpu.build.functions import kernel, never_inlined
+from logitsieve.backends.cpu.build.memory import (
     address_of,
     advance,
     int32s_at,
     raw_logits_at,
     uint16s_at,
 )
+from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.kernels import blocks, packed_blocks
 from logitsieve.backends.cpu.kernels.input_row import last_block, whole_block
 from logitsieve.backends.cpu.kernels.packed_blocks import WORD_BITS, WORDS

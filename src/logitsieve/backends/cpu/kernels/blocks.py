@@ -14,12 +14,10 @@ import numpy as np
 from llvmlite import ir
 from numba import float64, int64
 
-from logitsieve.backends.cpu.constants import BLOCK, LARGEST
-from logitsieve.backends.cpu.jit.vectors import (
+from logitsieve.backends.cpu.build.vectors import (
     DOUBLE,
     INT32,
     INT64,
-    LANES,
     SINGLE,
     Block,
     Vector,
@@ -28,6 +26,7 @@ from logitsieve.backends.cpu.jit.vectors import (
     loop,
     on_block,
 )
+from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.kernels.curves import CURVES, CurveInput
 
 Gap = Callable[[Vector], Vector]
@@ -71,7 +70,7 @@ def members(block: Block, low: Vector, high: Vector) -> Any:
     """A bit for each value in the range: the first 64, and the rest."""
     builder, words = block.builder, [INT64(0), INT64(0)]
     for index, x in enumerate(block):
-        word, shift = divmod(index * LANES, 64)
+        word, shift = divmod(index * x.lanes, 64)
         bits = builder.shl(x.within(low, high).bits(), INT64(shift))
         words[word] = builder.or_(words[word], bits)
     return words
@@ -137,7 +136,7 @@ def _after_last(conditions: Iterable[Vector]) -> Any:
     bits = wide(0)
     for index, condition in enumerate(conditions):
         builder = condition.builder
-        part = builder.shl(builder.zext(condition.bits(), wide), wide(index * LANES))
+        part = builder.shl(builder.zext(condition.bits(), wide), wide(index * condition.lanes))
         bits = builder.or_(bits, part)
     return builder.trunc(builder.ctlz(bits, ir.IntType(1)(0)), INT64)
 

@@ -7,9 +7,9 @@ minus the logit. Either way the first tokens of the order fill an interval of lo
 import math
 from typing import NamedTuple
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.reductions import count_between, mass_between
 from logitsieve.backends.cpu.kernels.row import INF, above, logit_of, top_raw

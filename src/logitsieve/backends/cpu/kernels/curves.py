@@ -6,8 +6,8 @@ logits for dense tokens, and of float64 for the sparse list. `a` and `b` are the
 
 from typing import NamedTuple
 
+from logitsieve.backends.cpu.build.vectors import Vector
 from logitsieve.backends.cpu.constants import PEAK, SHARPNESS, WIDTH, Rule
-from logitsieve.backends.cpu.jit.vectors import Vector
 
 
 class CurveInput(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.constants import (
     BLOCK,
     COLDEST,
@@ -12,7 +13,6 @@ from logitsieve.backends.cpu.constants import (
     Kind,
     Rule,
 )
-from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.boundary import BY_RANK, Goal
 from logitsieve.backends.cpu.kernels.formulas import gap

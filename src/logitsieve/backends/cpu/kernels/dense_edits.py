@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK, ErrorCode, Kind, Rule
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.block_maxima import keep_allowed
 from logitsieve.backends.cpu.kernels.formulas import affine, gap

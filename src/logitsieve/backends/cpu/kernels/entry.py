@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.cpu.jit.memory import caster, fetch_and_increment, int64s_at
+from logitsieve.backends.cpu.build.memory import caster, fetch_and_increment, int64s_at
 from logitsieve.backends.cpu.kernels.interpreter import run_row
 from logitsieve.backends.cpu.kernels.row import row_at
 from logitsieve.backends.cpu.layout import CALL_BYTES, DONE, JOB_BYTES, BatchHeader, RowJob

@@ -2,6 +2,7 @@
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.constants import (
     EDGE,
     LARGEST,
@@ -11,7 +12,6 @@ from logitsieve.backends.cpu.constants import (
     SHRINK,
     SQUEEZE,
 )
-from logitsieve.backends.cpu.jit.functions import kernel
 
 
 @kernel

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks, smoothed_sums
 from logitsieve.backends.cpu.kernels.noise import block_noise, find_noise_bounds, own_uniform
 from logitsieve.backends.cpu.kernels.reductions import (

@@ -1,8 +1,8 @@
 """Reading a job: its instructions, its history, and the runs of ids that an op lists."""
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import address_of, advance, caster
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, advance, caster
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.layout import INSTRUCTION_BYTES, PROGRAM_BYTES, Instruction, RowJob
 from logitsieve.backends.cpu.structs import Int64s

@@ -2,9 +2,9 @@
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel, never_inlined
+from logitsieve.backends.cpu.build.memory import address_of, advance, raw_logits_at, uint16s_at
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel, never_inlined
-from logitsieve.backends.cpu.jit.memory import address_of, advance, raw_logits_at, uint16s_at
 from logitsieve.backends.cpu.kernels import packed_blocks
 from logitsieve.backends.cpu.kernels.packed_blocks import WORDS
 from logitsieve.backends.cpu.layout import BF16, NATIVE, Row

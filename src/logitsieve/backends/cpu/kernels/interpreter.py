@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import address_of, advance, doubles_at
 from logitsieve.backends.cpu.constants import BLOCK, ERROR_CODES, RANDOM_GATES, ErrorCode, Kind
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, advance, doubles_at
 from logitsieve.backends.cpu.kernels.block_maxima import summarise
 from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.kernels.dense_edits import curve, rewrite

@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
+from logitsieve.backends.cpu.build.vectors import INT32, SINGLE, Block, Vector, on_block
 from logitsieve.backends.cpu.constants import (
     BLOCK,
     BLOCK_NOISE,
@@ -14,9 +17,6 @@ from logitsieve.backends.cpu.constants import (
     TOKEN_NOISE,
     WORD,
 )
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import advance
-from logitsieve.backends.cpu.jit.vectors import INT32, LANES, SINGLE, Block, Vector, on_block
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.row import INF
 from logitsieve.backends.cpu.layout import Row, RowJob
@@ -80,7 +80,7 @@ def _write_noise_bounds(
         log2 = half.convert("bitcast", INT32).convert("sitofp", SINGLE)
         return log2.times_plus(-LN_2 * 2.0**-23, LN_2 * _LOG2_OFFSET)
 
-    out.store(reach(first.integer_add(first.counting(at))) for at in range(0, BLOCK, LANES))
+    out.store(reach(first.integer_add(first.counting(at))) for at in range(0, BLOCK, first.lanes))
 
 
 @kernel

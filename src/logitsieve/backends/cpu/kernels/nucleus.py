@@ -6,9 +6,9 @@ total that the unread ones allow puts the boundary at the same token.
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import advance
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.boundary import BAND, BY_RANK, Goal, is_enough
 from logitsieve.backends.cpu.kernels.prefix import quickselect

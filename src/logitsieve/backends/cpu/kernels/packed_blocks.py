@@ -7,18 +7,16 @@ from typing import Any
 from llvmlite import ir
 from numba import float64, int64
 
-from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.vectors import (
-    CONVERTS_FLOAT16,
+from logitsieve.backends.cpu.build.vectors import (
     INT32,
     INT64,
-    LANES,
     SINGLE,
     Block,
     Vector,
     largest,
     on_block,
 )
+from logitsieve.backends.cpu.constants import BLOCK
 
 WORD_BITS = 32
 WORDS = BLOCK // WORD_BITS
@@ -27,10 +25,10 @@ WORDS = BLOCK // WORD_BITS
 
 def _allowed(block: Block, words: Block) -> Iterator[Vector]:
     """The values whose bit is set, and -inf for the others."""
-    for start, x in zip(range(0, BLOCK, LANES), block, strict=True):
+    for start, x in zip(range(0, BLOCK, block.level.lanes), block, strict=True):
         index, shift = divmod(start, WORD_BITS)
         word = Vector.filled(block.builder, words.scalar(index))
-        bits = Vector(block.builder, word.value.type([1 << shift + i for i in range(LANES)]))
+        bits = Vector(block.builder, word.value.type([1 << shift + i for i in range(x.lanes)]))
         yield x.like(-math.inf).where((word & bits).integer_equals(0), x)
 
 
@@ -72,7 +70,7 @@ def _widen_in_steps(half: Vector) -> Vector:
 
 @on_block()
 def widen_float16(halves: Block, out: Block) -> None:
-    if CONVERTS_FLOAT16:
+    if out.level.converts_float16:  # With no instruction for it, LLVM calls a missing library.
         out.store(h.convert("bitcast", ir.HalfType()).convert("fpext", SINGLE) for h in halves)
     else:
         out.store(map(_widen_in_steps, halves))

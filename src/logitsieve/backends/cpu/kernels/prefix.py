@@ -1,7 +1,7 @@
 """Keeping the first tokens of an order, without sorting."""
 
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels.boundary import (
     BY_RANK,
     Goal,

@@ -2,8 +2,8 @@
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.constants import BLOCK, LARGEST
-from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels import blocks, smoothed_sums
 from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.row import (

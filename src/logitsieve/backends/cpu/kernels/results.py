@@ -2,9 +2,9 @@
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import address_of, advance, int64s_at, raw_logits_at
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, advance, int64s_at, raw_logits_at
 from logitsieve.backends.cpu.kernels import blocks, smoothed_blocks
 from logitsieve.backends.cpu.kernels.boundary import BY_RANK
 from logitsieve.backends.cpu.kernels.formulas import gap

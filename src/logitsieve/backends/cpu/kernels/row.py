@@ -17,9 +17,8 @@ import math
 
 import numpy as np
 
-from logitsieve.backends.cpu.constants import BLOCK, LARGEST
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import (
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import (
     address_of,
     advance,
     caster_like,
@@ -27,6 +26,7 @@ from logitsieve.backends.cpu.jit.memory import (
     raw_logits_at,
     seldom,
 )
+from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.formulas import affine, smoothed
 from logitsieve.backends.cpu.kernels.input_row import open_block

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba import float64
 
-from logitsieve.backends.cpu.jit.vectors import DOUBLE, SINGLE, Block, Vector, on_block
+from logitsieve.backends.cpu.build.vectors import DOUBLE, SINGLE, Block, Vector, on_block
 from logitsieve.backends.cpu.kernels.blocks import Gap, sum_mass, sum_moments, sum_spread, write
 
 

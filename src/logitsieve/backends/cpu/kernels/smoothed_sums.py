@@ -3,7 +3,7 @@
 They have their own loops because a choice made for each block slowed other rows by a third.
 """
 
-from logitsieve.backends.cpu.jit.functions import kernel
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.kernels import smoothed_blocks
 from logitsieve.backends.cpu.kernels.row import block_of, cubic_at, logit_of, top_raw
 from logitsieve.backends.cpu.layout import Row

@@ -4,8 +4,8 @@ Where the curve keeps the order, it joins the temperatures through which `logit_
 logit. Tokens stay dense, and every comparison is still made in float64.
 """
 
+from logitsieve.backends.cpu.build.functions import kernel
 from logitsieve.backends.cpu.constants import Rule
-from logitsieve.backends.cpu.jit.functions import kernel
 from logitsieve.backends.cpu.kernels.formulas import smoothed
 from logitsieve.backends.cpu.kernels.row import (
     INF,

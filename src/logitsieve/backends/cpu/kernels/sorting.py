@@ -1,7 +1,7 @@
 """A radix sort, for the few cuts that need logits in order. Its time is linear at any length."""
 
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, int32s_at, int64s_at
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import address_of, int32s_at, int64s_at
 from logitsieve.backends.cpu.layout import Row
 
 SIGN = -(2**63)

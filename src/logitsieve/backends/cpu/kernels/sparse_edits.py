@@ -6,9 +6,9 @@ those tokens to the list, and then goes through the list once.
 
 import math
 
+from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import address_of, int64s_at
 from logitsieve.backends.cpu.constants import LARGEST, WORD, Rule
-from logitsieve.backends.cpu.jit.functions import kernel
-from logitsieve.backends.cpu.jit.memory import address_of, int64s_at
 from logitsieve.backends.cpu.kernels.formulas import affine
 from logitsieve.backends.cpu.kernels.history_matching import (
     history_matches,

@@ -1,7 +1,7 @@
 """Explicit SIMD for Numba, whose auto-vectoriser does not handle float maxima or `exp`.
 
 `Vector` lets arithmetic be written as Python while it emits LLVM instructions, and `on_block`
-turns such a function into one that kernels can call. LLVM fits the vectors to the processor.
+turns such a function into one that kernels can call. It is built anew for each level of processor.
 """
 
 import functools
@@ -12,16 +12,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
+from logitsieve.backends.cpu.build.functions import native
 from logitsieve.backends.cpu.constants import BLOCK
-from logitsieve.backends.cpu.jit.functions import native
+from logitsieve.backends.cpu.targets import Level
 
-_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
-# On a processor without 512-bit registers, wider vectors only make LLVM spill and shuffle.
-LANES = 16 if "+avx512f" in _FEATURES else 8
-CONVERTS_FLOAT16 = {"+avx", "+f16c"} <= _FEATURES
-"""Whether there is surely an instruction for it. Without one, LLVM calls a missing library."""
 _UNROLL = 4
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
@@ -39,16 +34,18 @@ def _binary(instruction: str, *leading: str) -> Callable[["Vector", Any], "Vecto
 
 
 class Vector:
-    """`LANES` numbers in a kernel that is being built."""
+    """As many numbers as the level has lanes, in a kernel that is being built."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value, self.element = builder, value, value.type.element
+        self.lanes: int = value.type.count
 
     @classmethod
     def filled(cls, builder: Any, scalar: Any) -> "Vector":
-        empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+        lanes = builder.module.level.lanes
+        empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
         first = builder.insert_element(empty, scalar, INT32(0))
-        return cls(builder, builder.shuffle_vector(first, empty, ir.VectorType(INT32, LANES)(0)))
+        return cls(builder, builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(0)))
 
     def emit(self, instruction: str, *operands: Any) -> "Vector":
         return Vector(self.builder, getattr(self.builder, instruction)(*operands))
@@ -61,10 +58,10 @@ class Vector:
 
     def counting(self, start: int) -> "Vector":
         """The numbers from `start` up, as this vector's type."""
-        return Vector(self.builder, self.value.type(list(range(start, start + LANES))))
+        return Vector(self.builder, self.value.type(list(range(start, start + self.lanes))))
 
     def convert(self, instruction: str, element: Any) -> "Vector":
-        return self.emit(instruction, self.value, ir.VectorType(element, LANES))
+        return self.emit(instruction, self.value, ir.VectorType(element, self.lanes))
 
     def to(self, element: Any) -> "Vector":
         """Change a float's precision."""
@@ -134,7 +131,7 @@ class Vector:
 
     def _call(self, name: str, result: Any, *operands: Any, flags: tuple[str, ...] = ()) -> Any:
         kind = ir.FunctionType(result, [operand.type for operand in operands])
-        name = f"llvm.{name}.v{LANES}{self.element.intrinsic_name}"
+        name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, operands, fastmath=flags)
 
@@ -147,7 +144,7 @@ class Vector:
 
     def bits(self) -> Any:
         """A condition as an int64 with a bit for each lane."""
-        return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(LANES)), INT64)
+        return self.builder.zext(self.builder.bitcast(self.value, ir.IntType(self.lanes)), INT64)
 
 
 def _do_not_unroll(module: Any) -> Any:
@@ -162,10 +159,13 @@ class Block:
 
     def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
         self.builder, self.element, self._pointer = builder, element, pointer
-        self._first = builder.bitcast(pointer, ir.VectorType(element, LANES).as_pointer())
+        self.level: Level = builder.module.level
+        self._first = builder.bitcast(
+            pointer, ir.VectorType(element, self.level.lanes).as_pointer()
+        )
 
     def __iter__(self) -> Iterator[Vector]:
-        return (self.load(INT64(index)) for index in range(BLOCK // LANES))
+        return (self.load(INT64(index)) for index in range(BLOCK // self.level.lanes))
 
     def filled(self, value: float) -> Vector:
         return Vector.filled(self.builder, self.element(value))
@@ -217,7 +217,7 @@ def loop(step: Callable[..., tuple[Vector, ...]], *starts: Vector) -> list[Vecto
     for phi, first, later in zip(phis, firsts, laters, strict=True):
         phi.add_incoming(first, entry)
         phi.add_incoming(later, builder.block)
-    more = builder.icmp_signed("<", laters[0], INT64(BLOCK // LANES))
+    more = builder.icmp_signed("<", laters[0], INT64(BLOCK // starts[0].lanes))
     builder.cbranch(more, body, end).set_metadata("llvm.loop", _do_not_unroll(builder.module))
     builder.position_at_end(end)
     return list(sums)
@@ -244,6 +244,18 @@ def largest(vectors: Iterable[Vector]) -> Any:
     return functools.reduce(Vector.max, vectors).reduce("fmax")
 
 
+_declared: dict[str, Callable[[Any], None]] = {}
+"""By symbol, what defines each block function that the kernels call, in a given module."""
+
+
+def block_functions(level: Level) -> Any:
+    module = ir.Module()
+    module.level = level
+    for define in _declared.values():
+        define(module)
+    return module
+
+
 def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make a function of `Block`s and `Vector`s callable from kernels, with these result types.
 
@@ -253,16 +265,27 @@ def on_block(*results: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            operands = [
-                Block(builder, value, context.get_value_type(kind.dtype))
-                if isinstance(kind, types.CPointer)
-                else Vector.filled(builder, value)
-                for kind, value in zip(signature.args, args, strict=True)
-            ]
-            values = function(*operands)
-            if not results:
-                return context.get_dummy_value()
-            return context.make_tuple(builder, returned, values) if results[1:] else values
+            symbol = f"{function.__module__}.{function.__name__}{signature.args}"
+            result = context.get_value_type(returned) if results else ir.VoidType()
+            kind = ir.FunctionType(result, [value.type for value in args])
+
+            def define(module: Any) -> None:
+                defined = ir.Function(module, kind, symbol)
+                defined.attributes.add("alwaysinline")
+                inner = ir.IRBuilder(defined.append_basic_block())
+                values = function(*(
+                    Block(inner, value, context.get_value_type(given.dtype))
+                    if isinstance(given, types.CPointer)
+                    else Vector.filled(inner, value)
+                    for given, value in zip(signature.args, defined.args, strict=True)
+                ))  # fmt: skip
+                if results[1:]:
+                    values = context.make_tuple(inner, returned, values)
+                inner.ret(values) if results else inner.ret_void()
+
+            _declared[symbol] = define
+            value = builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), args)
+            return value if results else context.get_dummy_value()
 
         def typer(_: Any, *given: Any) -> Any:
             kinds = [

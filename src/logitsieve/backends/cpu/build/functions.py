@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from llvmlite import binding as llvm
 from numba import types
 from numba.core import compiler
 from numba.core.codegen import JITCodeLibrary
@@ -19,24 +20,43 @@ from numba.extending import intrinsic
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class UnloadedLibrary(JITCodeLibrary):
-    def _finalize_final_module(self) -> None:
+_modules: list[Any] = []
+_numbas_own: list[Any] = []
+"""The libraries of Numba's helpers, such as `min`, that the kernels call."""
+
+
+class _Collector(JITCodeLibrary):
+    """Keeps a function's code as it is, for `linked_functions`."""
+
+    def add_ir_module(self, module: Any) -> None:
+        _modules.append(module)
+
+    def add_linking_library(self, library: Any) -> None:
+        if not isinstance(library, _Collector) and library not in _numbas_own:
+            _numbas_own.append(library)
+
+    def finalize(self) -> None:
         self._finalized = True
 
 
-class _LinkOnlyLibrary(UnloadedLibrary):
-    def _optimize_final_module(self) -> None:
-        pass
+def linked_functions(entry: Any) -> Any:
+    """One module with `entry` and every function that has been translated."""
+    whole = llvm.parse_assembly(str(entry))
+    for module in _modules:
+        whole.link_in(llvm.parse_assembly(str(module)))
+    for library in _numbas_own:
+        whole.link_in(library._get_module_for_linking(), preserve=True)
+    return whole
 
 
 def translate(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
-    """Numba's result for a function: its signature, and a library of LLVM code to link with."""
+    """Numba's result for a function, which has its signature and its symbol."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     # Kernels allocate nothing and hold only pointers, so they need no reference counting (NRT).
     flags.nrt, flags.error_model = False, "numpy"
     typing, target = cpu_target.typing_context, cpu_target.target_context
-    library = _LinkOnlyLibrary(target.codegen(), function.__name__)
+    library = _Collector(target.codegen(), function.__name__)
     return compiler.compile_internal(
         typing, target, library, function, argument_types, None, flags, {}
     )
@@ -61,7 +81,6 @@ def kernel(function: _F, attributes: tuple[str, ...] = ()) -> _F:
         result = translated(tuple(map(types.unliteral, kinds)))
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            context.add_linking_libs([result.library])
             callee = context.declare_function(builder.module, result.fndesc)
             _, value = context.call_conv.call_function(  # Kernels raise nothing.
                 builder, callee, signature.return_type, signature.args, args, attributes

@@ -1,1 +1,0 @@
-"""From the kernels' source to machine code in this process. Only a compiler imports Numba."""
