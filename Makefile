@@ -12,12 +12,14 @@ SERVER_TESTS := $(addprefix tests/live/test_,llama_server.py ollama.py)
 
 # The GPU targets install nothing: they need only torch, Triton, NumPy and pytest.
 GPU_PYTHON := PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-GPU_TESTS := tests/gpu $(addprefix tests/test_,bad_input.py cases.py profiles.py stages.py)
+GPU_TESTS := --ignore tests/backends/gpu/test_fuzz.py $(addprefix tests/,backends/gpu \
+	backends/test_edge_cases.py core/test_errors.py settings/engines stages/test_feedback.py \
+	stages/test_stages.py)
 
 # The CPU backend's tests, which need no torch.
-CPU_TESTS := $(addprefix tests/test_,cpu_backend.py stream.py) \
+CPU_TESTS := tests/backends/cpu/test_backend.py tests/test_stream.py \
 	tests/release/test_release.py::test_a_seed_gives_the_same_tokens
-PROCESS_TESTS := $(addprefix tests/test_,kernel_cache.py process.py)
+PROCESS_TESTS := $(addprefix tests/backends/cpu/test_,kernel_cache.py process.py)
 OLDEST_PYTHON := 3.11
 OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
 NEWEST_PYTHON := 3.15
@@ -117,8 +119,8 @@ test-gpu:
 
 # Every type of logits for both generations of card, with our Triton and with vLLM's. It needs no GPU.
 test-compiling: .venv/.ready .venv/vllm/.ready
-	LOGITSIEVE_EVERY_FORM=1 $(BIN)/python -m pytest -n 2 tests/gpu/test_compiling.py $(ARGS)
-	LOGITSIEVE_EVERY_FORM=1 .venv/vllm/bin/python -m pytest tests/gpu/test_compiling.py $(ARGS)
+	LOGITSIEVE_EVERY_FORM=1 $(BIN)/python -m pytest -n 2 tests/backends/gpu/test_compiling.py $(ARGS)
+	LOGITSIEVE_EVERY_FORM=1 .venv/vllm/bin/python -m pytest tests/backends/gpu/test_compiling.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

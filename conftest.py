@@ -16,9 +16,11 @@ if not os.environ.get("LOGITSIEVE_LIVE"):  # Only `make test-engines` may downlo
 if os.environ.get("PYTEST_XDIST_WORKER"):  # Each worker has a core; more threads only fight for it.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not importlib.util.find_spec("triton"):
-    collect_ignore_glob = ["src/logitsieve/backends/gpu/*", "tests/sanitizer.py"]
+    collect_ignore_glob = ["src/logitsieve/backends/gpu/*"]
 elif not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("commands", "like_reference")
 
 # A job in the background ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

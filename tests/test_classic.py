@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from test_cases import read_cases
+from files import read_cases
 
 from logitsieve.classic import Candidate, distribution, sample_with_seed, typical_top_k_filtering
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 import pytest
+from files import page_with
 
 import logitsieve as ls
 from benchmarks import data
@@ -252,7 +253,7 @@ def test_greedy_is_llama_cpps_own_on_a_real_model():
 
 
 def test_the_example_in_the_docs(path, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    page = page_with("from logitsieve.adapters.llama_cpp import")
     (example,) = re.findall(r"```python\n(from logitsieve.adapters.llama_cpp.*?)```", page, re.S)
     exec(example.replace("model.gguf", path), names := {})
     assert names["reply"]["choices"]

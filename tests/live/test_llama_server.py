@@ -7,10 +7,10 @@ server does something else, and so that it would notice that fault.
 import json
 import shlex
 
+import live_servers as servers
 import numpy as np
 import pytest
-import servers
-from servers import KEEPER, PETS, curl, our_probs, read, tokens_of
+from live_servers import KEEPER, PETS, curl, our_probs, read, tokens_of
 
 import logitsieve as ls
 

@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from files import page_with
 from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -60,7 +60,7 @@ def test_a_real_model_in_bfloat16():
 
 
 def test_the_example_in_the_docs(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    page = page_with("from logitsieve.adapters.mlx_lm import")
     (code,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.S) if "mlx_lm" in c)
     exec(code, {})
     assert capsys.readouterr().out.strip()

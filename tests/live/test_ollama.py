@@ -9,10 +9,10 @@ A *foil* is what a plausible but wrong profile would run. Each test shows that i
 
 import itertools
 
+import live_servers as servers
 import numpy as np
 import pytest
-import servers
-from servers import KEEPER, PETS, curl, our_probs, read, tokenizer, tokens_of
+from live_servers import KEEPER, PETS, curl, our_probs, read, tokenizer, tokens_of
 
 import logitsieve as ls
 

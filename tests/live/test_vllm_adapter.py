@@ -8,12 +8,12 @@ import importlib
 import json
 import os
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from files import page_with
 
 import logitsieve as ls
 
@@ -34,7 +34,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From vLLM's own kernels.
 
-PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+PAGE = page_with("--logits-processors logitsieve")
 NAME = re.search(r"--logits-processors (\S+)", PAGE)[1]
 V, END = 64, 63
 CHAIN = "RepetitionPenalty(1.5) | FrequencyPenalty(1) | Mirostat(2, eta=1)"
