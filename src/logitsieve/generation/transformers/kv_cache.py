@@ -28,7 +28,7 @@ def new_past(network: Any) -> Any:
     """None where the model makes a cache of its own kind."""
     if not network._supports_default_dynamic_cache():
         return None
-    past = caches.DynamicCache(config=network.config.get_text_config(sampler=True))
+    past = caches.DynamicCache(config=network.config.get_text_config(decoder=True))
     for layer in _croppable_layers(past):
         if layer.is_sliding:  # So that it keeps the tokens that have left its window.
             layer.activate_past_recording()
