@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 APT_INSTALL := DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
 VLLM_INSTALL := $(subst $(BIN),.venv/vllm/bin,$(INSTALL)) --no-compile --no-warn-conflicts
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 VLLM_TESTS := tests/live/test_vllm_adapter.py
 
 llama-server_PACKAGE := llama.cpp=9222=cpu*
@@ -25,8 +26,8 @@ OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
 NEWEST_PYTHON := 3.15
 NEWEST_PACKAGES := numba==0.68.1
 
-.PHONY: setup run test test-arm test-versions test-servers test-engines test-gpu \
-	test-compiling lint bench bench-gpu docs docs-figures
+.PHONY: setup run test test-slow test-all test-arm test-versions test-servers test-engines \
+	test-gpu test-compiling lint bench bench-gpu docs docs-figures
 
 setup: .venv/.ready
 
@@ -93,8 +94,15 @@ $(SERVERS): .venv/%/.ready:
 run: .venv/.run-ready
 	@$(BIN)/logitsieve generate --seed 7 $(ARGS)
 
+# All but the slow tests. It has a sample of each slow kind.
 test: .venv/.browser-ready
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.browser-ready
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: .venv/.browser-ready
+	$(PYTEST) $(ARGS)
 
 # On aarch64, emulated by Debian's qemu-user. Compiling first spares each worker from doing it.
 test-arm: .venv/arm/.ready

@@ -2,6 +2,7 @@
 Triton.
 """
 
+import collections
 import importlib.util
 import os
 import signal
@@ -32,6 +33,21 @@ if importlib.util.find_spec("hypothesis"):
     settings.register_profile("quick", max_examples=150, derandomize=True, **_QUIET)
     settings.register_profile("deep", max_examples=4000, **_QUIET)
     settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Applies `sampled`. A test's first case is always in the sample."""
+    seen = collections.Counter()
+    for item in items:
+        if not (mark := item.get_closest_marker("sampled")):
+            continue
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if all(given.get(name) == value for name, value in mark.kwargs.items()):
+            test = item.path, item.originalname
+            if seen[test] % mark.args[0]:
+                item.add_marker("slow")
+            seen[test] += 1
 
 
 @pytest.fixture(autouse=True)

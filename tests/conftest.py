@@ -23,7 +23,7 @@ def gpu():
     is_interpreted = pytest.importorskip("triton").knobs.runtime.interpret
     from logitsieve.backends.gpu import self_test
 
-    # The trial has its own tests. It would wait for the device inside others, or take seconds.
+    # The self-test has its own tests. It would wait for the device inside others, or take seconds.
     self_test._OUTCOMES = _AllPassed()
     if not is_interpreted:
         yield "cuda"

@@ -52,7 +52,7 @@ def test_the_text_form():
         ("Greedy() |\n  Nope()", "line 2", 3),
     ],
 )
-def test_an_error_points_at_the_place(text, words, column):
+def test_an_error_points_at_the_column(text, words, column):
     with pytest.raises(ValueError, match=words) as caught:
         ls.parse(text)
     assert f"column {column})" in str(caught.value)

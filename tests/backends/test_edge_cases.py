@@ -1,4 +1,4 @@
-"""Recorded cases: faults that users met in other engines."""
+"""Recorded cases: bugs that users met in other engines."""
 
 import numpy as np
 import pytest

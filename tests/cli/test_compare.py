@@ -90,7 +90,7 @@ def test_a_long_chain_does_not_widen_the_table(compare):
     assert len(lines[0]) == len(compare(chains=["Ban([0])"]).stdout.splitlines()[0])
 
 
-def test_a_chain_that_writes_nothing_is_given_no_scores(compare, tmp_path):
+def test_a_chain_that_generates_nothing_is_given_no_scores(compare, tmp_path):
     result = compare("--report", tmp_path / "r.html", chains=["Allow([0])"])
     assert result.stdout.count("(no text)") == len(MEASURES)
     assert (tmp_path / "r.html").read_text().count("<circle") == len(MEASURES) + 2

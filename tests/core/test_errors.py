@@ -18,7 +18,7 @@ def rows(dtype=np.float32):
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize(
-    ("place", "value", "cause"),
+    ("index", "value", "cause"),
     [
         (0, np.nan, "NaN"),
         (299, np.nan, "NaN"),
@@ -26,9 +26,9 @@ def rows(dtype=np.float32):
         (slice(None), -np.inf, "no token is left"),
     ],
 )
-def test_a_bad_row_is_named(call, dtype, place, value, cause, backend):
+def test_a_bad_row_is_named(call, dtype, index, value, cause, backend):
     logits = rows(dtype)
-    logits[1, place] = value
+    logits[1, index] = value
     before = logits.tobytes()
     with pytest.raises(ValueError, match=f"row 1: .*{cause}"):
         call(logits, "Ban([0, 130, 299]) | Greedy()", backend=backend)

@@ -154,9 +154,9 @@ def test_a_chat_ends_where_its_template_ends_a_turn(runs_on):
         assert served.chat(temperature=0).choices[0].message.content == "Hello"
         ignoring = served.chat(temperature=0, max_tokens=3, extra={"ignore_eos": True})
         assert ignoring.usage.completion_tokens == 3
-    writer, place = TextStepper(model), StepRequest(prompt="Hi", chat=True, chain="Greedy()")
-    hello = writer.step(place)
-    assert writer.step(place.model_copy(update={"tokens": (hello["id"],)}))["stop"] == "end"
+    stepper, request = TextStepper(model), StepRequest(prompt="Hi", chat=True, chain="Greedy()")
+    hello = stepper.step(request)
+    assert stepper.step(request.model_copy(update={"tokens": (hello["id"],)}))["stop"] == "end"
 
 
 def test_a_schema_lets_a_chat_end(tmp_path):

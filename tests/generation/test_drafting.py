@@ -31,21 +31,24 @@ def test_lookup_follows_the_longest_and_then_the_latest_repeat():
     assert look_up([1, 2, 3], 4) == look_up([1], 4) == ([], 0)
 
 
-def test_lookup_is_quick_on_repeats_and_costs_little_elsewhere(timed):
+def test_lookup_is_fast_on_repeats_and_costs_little_elsewhere(timed):
     model = Toy(PIECES)
     for chain, most in (("Greedy()", 0.6), ("Temperature(1)", 1.05), ("TopK(2)", 1.05)):
-        (tokens, plain), (drafted, quick) = timed(model, None, chain), timed(model, "lookup", chain)
+        (tokens, plain), (drafted, seconds) = (
+            timed(model, None, chain),
+            timed(model, "lookup", chain),
+        )
         assert drafted == tokens
-        assert quick <= most * plain
+        assert seconds <= most * plain
 
 
 @pytest.mark.parametrize(("salt", "cost", "most"), [(0, 10, 0.4), (0, 56, 1.05), (1, 10, 1.1)])
 def test_a_draft_model_is_used_only_while_it_pays(timed, salt, cost, most):
     model = Toy(PIECES)
     tokens, plain = timed(model, None, "Temperature(0.3)")
-    drafted, quick = timed(model, Toy(PIECES, salt=salt), "Temperature(0.3)", cost)
+    drafted, seconds = timed(model, Toy(PIECES, salt=salt), "Temperature(0.3)", cost)
     assert drafted == tokens
-    assert quick <= most * plain
+    assert seconds <= most * plain
 
 
 def test_a_cache_that_cannot_rewind_gets_no_drafts(timed):

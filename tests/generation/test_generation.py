@@ -55,7 +55,7 @@ def by_hand(network, ids, chain, count, **options):
 @pytest.mark.parametrize(
     ("prompt", "text"), [("The sea", "The sea"), (MESSAGES, "User: Be brief.\nUser: Hi\nAnswer:")]
 )
-def test_it_writes_what_a_plain_loop_does(tiny, make_model, tokenizer, prompt, text):
+def test_it_generates_what_a_plain_loop_does(tiny, make_model, tokenizer, prompt, text):
     draws = by_hand(make_model(), tokenizer.encode(text), CHAIN, 30, seed=7, lane=2)
     reply = ls.generate(tiny, prompt, CHAIN, seed=7, max_tokens=30, lane=2, top=3)
     assert reply.tokens == [draw.token for draw in draws]
@@ -128,7 +128,9 @@ def test_a_schema_rewinds_from_its_end_and_names_a_dead_end(tiny):
 
 @pytest.mark.parametrize("size", [None, 320])
 def test_drafts_with_guidance_and_padded_logits(tiny, load, make_model, size, monkeypatch):
-    monkeypatch.setattr("logitsieve.generation.drafting.Pace._cost", lambda *_: 0.1)
+    monkeypatch.setattr(
+        "logitsieve.generation.drafting.DraftLengthController._cost", lambda *_: 0.1
+    )
     other = load(make_model(1, size))
     for model, draft in ((tiny, other), (other, tiny)):
         options = {"seed": 3, "max_tokens": 40, "negative_prompt": "The sea", "avoid": "*a*"}
@@ -147,7 +149,7 @@ def test_drafts_with_guidance_and_padded_logits(tiny, load, make_model, size, mo
     ],
     ids=["sliding window", "recurrent", "hybrid", "no cache"],
 )
-def test_a_cache_that_cannot_rewind_reads_the_text_again(load, config):
+def test_a_cache_that_cannot_rewind_is_prefilled_again(load, config):
     torch.manual_seed(0)
     network = transformers.AutoModelForCausalLM.from_config(config).eval()
     cache, text = load(network).new_cache(), list(range(40, 60))

@@ -172,7 +172,7 @@ def test_a_phrase_in_the_prompt_or_in_a_stop_string_is_no_match():
     assert ls.generate(model, "very", "Greedy()", avoid="very good").text == " good"
 
 
-def test_a_rewound_cache_reads_nothing_twice():
+def test_a_rewound_cache_runs_no_token_twice():
     model = Toy(PIECES)
     ls.generate(model, "a b a b", "Ban([0])", 1, 60, avoid=["*ab*", "a"]).text  # noqa: B018
     assert len(model.passes) > 61

@@ -103,7 +103,7 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "text", ["a<|im_end|>b", "<|im_start|>", "<think>\u00e9", "[TOOL]", "<eos><unk>", "e\u0301"]
 )
-def test_a_schemas_text_is_written_as_text(model, text):
+def test_a_schemas_text_is_generated_as_text(model, text):
     keyed = {"properties": {text: {"const": 1}}, "required": [text], "additionalProperties": False}
     pattern = {"type": "string", "pattern": f"^{re.escape(text)}[xy]$"}
     for schema in (

@@ -61,8 +61,8 @@ def nudged(logits, chain, size):
     wide = logits.astype(np.float64)
     finite = np.where(wide > -np.inf, wide, 0)
     for sign in (1, -1):
-        for place in range(len(chain)):
-            yield wide, chain[:place] | nudge(chain[place], 1 + sign * size) | chain[place + 1 :]
+        for index in range(len(chain)):
+            yield wide, chain[:index] | nudge(chain[index], 1 + sign * size) | chain[index + 1 :]
         yield wide * (1 - size * (1 + sign * np.sin(np.clip(finite, -99, 99) * 37)) / 2), chain
 
 

@@ -54,7 +54,7 @@ class Server:
         return (self.folder / "log").read_text(errors="replace")
 
     def log_with(self, word, start):
-        """The log from some place on. Another thread writes it, so a word may be late."""
+        """The log from some offset on. Another thread writes it, so a word may be late."""
         for _ in _a_while():
             if word in (text := self.log[start:]):
                 return text

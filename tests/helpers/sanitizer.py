@@ -47,13 +47,13 @@ class Watcher:
         if times is None:
             assert kind == READ
             return
-        places = (addresses - np.uint64(start)).astype(np.int64) // size
+        indices = (addresses - np.uint64(start)).astype(np.int64) // size
         for other in CONFLICTS[kind]:
-            last = times[other, places]
+            last = times[other, indices]
             problem = f"a {NAMES[kind]} after a {NAMES[other]}"
             assert last.max() < self.clock, f"{problem} with no barrier"
             assert not ((last > 0) & (last < self.program_start)).any(), f"{problem} of another row"
-        times[kind, places] = self.clock
+        times[kind, indices] = self.clock
 
 
 def _tensors(value):
@@ -64,7 +64,7 @@ def _tensors(value):
             yield from _tensors(item)
 
 
-def _spoil(scratch):
+def _poison(scratch):
     for tensor in scratch:
         tensor.fill_(np.nan if tensor.is_floating_point() else 0x5A5A5A5A)
 
@@ -84,7 +84,7 @@ def install(patch):
 
     def start_launch(executor, *arguments):
         if executor.fn.__name__ == "summarise":
-            _spoil(arguments[executor.arg_names.index("scratch")])
+            _poison(arguments[executor.arg_names.index("scratch")])
         watcher.start_launch(arguments)
 
     def load(_, pointers, mask, fill, *__):

@@ -119,7 +119,7 @@ next(reply := write())
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
-def test_a_real_model_writes_the_same_in_both_engines():
+def test_a_real_model_generates_the_same_in_both_engines():
     models = [ls.load_model(name) for name in (data.MODEL, data.model_as_gguf())]
     schema = {"type": "object", "properties": {"height": {"type": "integer", "maximum": 99}}}
     schema |= {"required": ["height"], "additionalProperties": False}

@@ -135,7 +135,7 @@ def test_a_context_that_differs_long_ago_is_another_text(load):
         assert llama.sample() == expected
 
 
-def test_an_images_places_are_no_part_of_the_history(load):
+def test_an_images_positions_are_no_part_of_the_history(load):
     def see(*, llama, **_):  # What the library's handlers of images do.
         llama.reset()
         llama.input_ids[:] = [-9, 40] * (len(llama.input_ids) // 2)

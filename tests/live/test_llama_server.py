@@ -1,7 +1,7 @@
 """The profile, the readers and `convert` against a real llama-server. Run by `make test-servers`.
 
 A *foil* is what a plausible but wrong profile would run. A test that has one also shows that the
-server does something else, and so that it would notice that fault.
+server does something else, and so that it would notice that bug.
 """
 
 import json

@@ -75,10 +75,10 @@ def browser(playwright):
 @pytest.fixture
 def visit(browser, address):
     """Opens a tab. A script's error, or a request to anywhere else, fails the test."""
-    context, faults = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
-    context.on("weberror", lambda event: faults.append(event.error))
-    context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
-    context.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+    context, errors = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+    context.on("weberror", lambda event: errors.append(event.error))
+    context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or errors.append(r.url))
+    context.on("console", lambda m: "Content Security" in m.text and errors.append(m.text))
 
     def open_tab(url=None, **state):
         page = context.new_page()
@@ -89,7 +89,7 @@ def visit(browser, address):
 
     yield open_tab
     context.close()
-    assert faults == []
+    assert errors == []
 
 
 @pytest.fixture

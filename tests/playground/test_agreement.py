@@ -12,7 +12,7 @@ import logitsieve as ls
 REPEATING = "The lamp is lit. The lamp is lit. The lamp is"
 
 
-def test_the_copied_program_writes_the_pages_text(visit, capsys):
+def test_the_copied_program_generates_the_pages_text(visit, capsys):
     chain = "RepetitionPenalty(1.3) | NoRepeatNGram(3) | Ban(['sea', 0]) | Allow(['lit', 'dark'])"
     page = visit(prompt=REPEATING, chain=chain)
     text = "".join(step(page, 6))
@@ -131,7 +131,7 @@ def test_asking_about_a_word_outside_the_bars(visit):
 
 
 @pytest.mark.parametrize("phrase", ["sea lamp", "lamp lam*"])
-def test_phrases_are_avoided_and_each_detour_is_marked(phrase, visit):
+def test_phrases_are_avoided_and_each_backtrack_is_marked(phrase, visit):
     page = visit(chain="Allow(['sea', 'lamp', 'lit']) | Temperature(9)", prompt="Go")
     page.get_by_text("Phrases to avoid").click()
     page.get_by_label("Phrases to avoid").fill(phrase)

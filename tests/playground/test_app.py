@@ -32,15 +32,15 @@ def ask(client):
     return lambda route, **body: client.post(f"/api/{route}", json={"prompt": PROMPT} | body).json()
 
 
-def along(steps):
-    masked = {place: step["masked"] for place, step in enumerate(steps)}
+def after(steps):
+    masked = {position: step["masked"] for position, step in enumerate(steps)}
     return {"tokens": [step["id"] for step in steps], "masked": masked}
 
 
 def write(ask, count, **body):
     steps = []
     while len(steps) < count and not (steps and steps[-1]["stop"]):
-        step = ask("step", **along(steps), **body)
+        step = ask("step", **after(steps), **body)
         steps += [step, *step["more"]]
     return steps
 
@@ -65,7 +65,7 @@ def test_the_charts_hold_the_librarys_numbers(ask, make_model, tokenizer):
     "chain",
     ["Ban([0]) | DRY(2, breakers=['.']) | Mirostat(3)", "Guidance(2) | Ban([0]) | TopP(0.9)"],
 )
-def test_the_copied_command_writes_the_same_text(chain, ask):
+def test_the_copied_command_generates_the_same_text(chain, ask):
     setup = {"chain": chain, "seed": str(2**64 - 1), "negative": "$(sea)", "prompt": "-it's `x`"}
     text = "".join(step["text"] for step in write(ask, 20, **setup))
     words = shlex.split(ask("export", form="command", **setup)["text"])
@@ -82,9 +82,9 @@ def test_the_copied_command_writes_the_same_text(chain, ask):
         {"chain": "Allow(['sea', 'lamp', 'lit'])", "avoid": "lamp\r\n\r\n lit*"},
     ],
 )
-def test_the_copied_program_writes_the_same_text(setup, ask):
+def test_the_copied_program_generates_the_same_text(setup, ask):
     steps, names = write(ask, 12, seed=9, **setup), {}
-    copied = ask("export", form="python", seed=9, **along(steps), **setup)
+    copied = ask("export", form="python", seed=9, **after(steps), **setup)
     exec(copied["text"], names)
     assert names["reply"].tokens == [step["id"] for step in steps if step["stop"] != "end"]
     assert copied["notes"] == []
@@ -93,7 +93,7 @@ def test_the_copied_program_writes_the_same_text(setup, ask):
 def test_the_copied_program_looks_as_far_ahead_for_phrases_as_the_page_did(ask):
     setup = {"chain": "Allow(['sea', 'lamp', 'lit'])", "avoid": "lamp sea\nlit*", "seed": 9}
     steps, names = write(ask, 12, **setup), {}
-    copied = ask("export", form="python", **along(steps), **setup)
+    copied = ask("export", form="python", **after(steps), **setup)
     exec(copied["text"], names)
     assert names["reply"].tokens[: len(steps)] == [step["id"] for step in steps]
     assert ["goes on a little" in note for note in copied["notes"]] == [True]
@@ -136,7 +136,7 @@ def test_feedback_is_replayed_without_the_model(ask, model_runs):
     assert (first["drawn"], model_runs) == (tokens[8], [])
 
 
-def test_texts_written_at_once_are_those_written_alone(ask):
+def test_texts_generated_at_once_are_those_generated_alone(ask):
     def ids(seed):
         steps = write(ask, 12, chain="Ban([0]) | AdaptiveP(0.2)", seed=seed % 3, prompt="Sea")
         return [step["id"] for step in steps]

@@ -48,7 +48,7 @@ def test_a_double_click_removes_one_stage(visit):
     expect(page.locator(".source")).to_have_value("TopP(0.9) | MinP(0.1)")
 
 
-def test_choosing_the_written_token_keeps_the_text(visit):
+def test_choosing_the_generated_token_keeps_the_text(visit):
     page = visit()
     before = step(page, 4)
     page.locator(".next").press("Home")

@@ -1,10 +1,10 @@
 """The page, in a real Chromium."""
 
 import re
-from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+from files import ROOT
 from playwright.sync_api import expect
 from tabs import button, copy, step
 
@@ -56,7 +56,7 @@ def test_a_bad_chain_shows_its_error_in_place(visit):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_a_fault_of_the_prompt_shows_by_the_text_and_not_by_the_chain(visit):
+def test_an_error_in_the_prompt_shows_by_the_text_and_not_by_the_chain(visit):
     page = visit()
     page.get_by_label("Prompt", exact=True).fill("x " * 99)
     expect(page.locator(".text .error")).to_contain_text("too long")
@@ -105,7 +105,7 @@ def test_writing_gives_the_stepped_tokens_and_stops_at_the_limit(visit):
     assert len(set(page.locator(".token").evaluate_all(colours))) > 5
 
 
-def test_the_address_keeps_up_and_tokens_take_clicks_while_it_writes(visit, slow_down):
+def test_the_address_keeps_up_and_tokens_take_clicks_while_it_generates(visit, slow_down):
     slow_down(0.05)
     page = visit(prompt="Mine")
     step(page, 1)
@@ -196,10 +196,17 @@ def test_the_address_holds_the_state_and_tabs_keep_apart(visit):
     assert step(second, 3) == step(first, 3)
 
 
-@pytest.mark.usefixtures("any_model_is_tiny")
-def test_a_released_address_opens_whole_and_goes_on(visit, serve):
-    saved = (Path(__file__).parents[1] / "release" / "v1" / "address.txt").read_text()
-    page = visit(f"{serve('tiny').address}/#{urlsplit(saved.strip()).fragment}")
+@pytest.fixture
+def visit_released(visit, serve, any_model_is_tiny):
+    def open_tab(release):
+        saved = (ROOT / "tests" / "release" / release / "address.txt").read_text()
+        return visit(f"{serve('tiny').address}/#{urlsplit(saved.strip()).fragment}")
+
+    return open_tab
+
+
+def test_a_released_address_opens_whole_and_goes_on(visit_released):
+    page = visit_released("v1")
     expect(page.locator(".token")).to_have_text(["M", "x", " lit", " lit"])
     expect(page.locator(".charts h2").first).to_have_text("Token 2")
     expect(page.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky é")
@@ -207,6 +214,28 @@ def test_a_released_address_opens_whole_and_goes_on(visit, serve):
     expect(page.locator(".audit summary").last).to_contain_text("vllm settings")
     page.locator(".next").first.click()
     assert step(page, 1)[:3] == ["M", "x", "d"]
+
+
+def test_a_released_address_keeps_its_phrases_and_its_backtrack(visit_released):
+    page = visit_released("v2")
+    words = "lamp lit sea sea lit sea sea sea lamp lamp lamp lamp lit lamp lit sea".split()
+    first, second = (page.locator(".lane").nth(n).locator(".token") for n in range(2))
+    expect(first).to_have_text(words)
+    expect(second).to_have_text(list("] 3e@h"))
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("Sea & #sky é")
+    expect(page.get_by_label("Seed", exact=True)).to_have_value("11")
+    expect(page.get_by_label("Phrases to avoid")).to_have_value("lamp sea\nlit lit")
+    sources = page.locator(".source")
+    expect(sources.first).to_have_value("Allow(['sea', 'lamp', 'lit']) | Temperature(9)")
+    expect(sources.last).to_have_value("Ban([0]) | TopK(4) | Mirostat(4)")
+    expect(page.locator(".went-back")).to_have_attribute("data-position", "14")
+    page.locator(".went-back").click()
+    expect(page.locator(".hint").first).to_contain_text("to avoid “lamp sea”")
+    expect(page.locator(".funnel").first).to_contain_text("Avoid")
+    page.locator(".next").first.click()
+    button(page, "Step").click()
+    expect(second).to_have_count(7)
+    assert [text.strip() for text in first.all_text_contents()[:16]] == words
 
 
 def test_copying(visit):

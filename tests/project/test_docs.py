@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from files import PAGES, ROOT
+from files import PAGES, ROOT, page_with
 from typer.testing import CliRunner
 
 import logitsieve as ls
@@ -45,7 +45,7 @@ def run_command(line):
 @pytest.mark.usefixtures("_sandbox")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, request):
-    if page.name == "gpu.md":
+    if 'backend="gpu"' in page.read_text():
         request.getfixturevalue("gpu")
     names = {}
     blocks = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', page.read_text(), re.M | re.S)
@@ -82,13 +82,14 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_table_of_engines_is_current():
-    page = (ROOT / "docs" / "engines.md").read_text()
+    page = page_with(engine_table.START)
     assert engine_table.updated(page) == page, "run: make docs-figures"
 
 
 def test_every_stage_is_documented():
-    page = (ROOT / "docs" / "stages.md").read_text()
-    assert [name for name in STAGES if f"`{name}(" not in page] == []
+    texts = [page.read_text() for page in PAGES]
+    missing = ([name for name in STAGES if f"`{name}(" not in text] for text in texts)
+    assert min(missing, key=len) == [], "one page must list every stage"
 
 
 @pytest.fixture(scope="module")
@@ -118,4 +119,6 @@ def test_the_site_loads_nothing_from_other_hosts(site):
 
 
 def test_chains_in_the_sites_tables_have_no_backslash(site):
-    assert "<code>MinP(0.1) | Temperature(0.8)</code>" in site["choosing.html"]
+    cells = re.findall(r"<td>.*?</td>", "".join(site.values()), re.S)
+    assert [cell for cell in cells if "\\|" in cell] == []
+    assert any(re.search(r"<code>\w+\([^<]*\) \| \w+\(", cell) for cell in cells)

@@ -52,7 +52,9 @@ def test_it_scores_a_rollout_as_it_was_drawn(chain, seed):
         try:
             found = ls.score(logits, tokens, chain, kept=kept, negative=negative, **given)
         except ValueError as error:
-            assert ("reads the survivors" if kept else "how the coin") in str(error)  # noqa: PT017
+            assert ("reads the survivors" if kept else "whether the XTC before it acted") in str(
+                error
+            )  # noqa: PT017
             continue
         numbers = np.array([found.logprob, found.raw_logprob, found.entropy])
         assert not numbers[:, len(draws) :].any()
@@ -87,7 +89,7 @@ def test_on_every_backend(chain, backend):
         assert not entropy or found.entropy.tolist() == pytest.approx(entropy_of(rows), abs=1e-5)
 
 
-def test_kept_is_the_side_that_the_coin_took(backend):
+def test_kept_is_the_side_that_the_random_gate_took(backend):
     logits = np.log(np.tile(np.float32([0.5, 0.3, 0.15, 0.05]), (8, 1)))
     logits[7] = np.nan
     given = {"seed": 2, "backend": backend, "on_invalid": "flag"}
@@ -222,7 +224,7 @@ def test_logprobs_says_that_it_has_no_gradient():
         ({"chain": "TopK(2) | Smoothing(1) | MinP(0.1)", "kept": [[0], [0]]}, "Smoothing reads"),
         ({"chain": "TopK(2) | AdaptiveP(1) | Ban([1])", "kept": [[0], [0]]}, "AdaptiveP reads"),
         ({"chain": ls.TopK(2) | NotAgain(), "kept": [[0], [0]]}, "NotAgain comes after"),
-        ({"chain": "XTC(0.1, 0.5) | Mirostat(3)"}, "how the coin"),
+        ({"chain": "XTC(0.1, 0.5) | Mirostat(3)"}, "whether the XTC before it acted"),
     ],
 )
 def test_bad_arguments(given, words):

@@ -16,7 +16,7 @@ from logitsieve.scoring.teacher_forcing import TeacherForcing
     ],
 )
 @pytest.mark.parametrize("start", [0, 17])
-def test_a_walk_passes_through_the_states_of_a_sampler(text, start):
+def test_teacher_forcing_passes_through_the_states_of_a_sampler(text, start):
     chain, prompt, random = ls.parse(text), (1, 2, 3), np.random.default_rng(0)
     rows = random.normal(0, 2, (40, 2, 50)).astype(np.float32)
     names = ["logits", "negative"] if "Guidance" in text else ["logits"]

@@ -54,14 +54,14 @@ def test_brackets_in_a_string_are_not_counted():
 
 
 DRY = {"dry_multiplier": 1, "dry_sequence_breakers": LETTERS}
-COINS = f"{chain_of('XTC(0.1, 0.5)', 4)} | TailFree(0.9)"
+RANDOM_GATES = f"{chain_of('XTC(0.1, 0.5)', 4)} | TailFree(0.9)"
 COSTLY = [
     ({"chain": chain_of(f"DRY(1, breakers={LETTERS})", 256)}, "32 stages"),
     ({"chain": chain_of(f"DRY(1, breakers={LETTERS})", 3)}, "64 breakers"),
     ({"samplers": ["dry"] * 256, **DRY}, "64 breakers"),
     (DRY | {"dry_sequence_breakers": [letter * 40 for letter in LETTERS]}, "bytes of breakers"),
     ({"samplers": "k" * 33, "top_k": 5}, "32 stages"),
-    ({"chain": COINS, "logprobs": True}, "4 XTC stages"),
+    ({"chain": RANDOM_GATES, "logprobs": True}, "4 XTC stages"),
     ({"chain": f"Allow({[1] * 30_000})"}, "bytes of chain text"),
     ({"chain": f"Ban({list(map(str, range(2001)))})"}, "2,000 words"),
     ({"logit_bias": [["word " * 20_000, 1]]}, "characters of words"),
@@ -87,7 +87,7 @@ def test_a_demanding_real_request_runs(serve_api):
     fields |= {"avoid": [f"phrase number {n}" for n in range(10_000)]}
     served = serve_api()
     assert served.chat(extra=fields).choices
-    assert served.chat(extra={"chain": COINS}).choices
+    assert served.chat(extra={"chain": RANDOM_GATES}).choices
 
 
 def test_a_schema_that_would_take_minutes_to_compile_is_given_up(serve_api, monkeypatch):

@@ -33,7 +33,7 @@ def text_of(completion):
     return completion.choices[0].message.content
 
 
-def test_a_chat_completion_is_what_generate_writes(served, tiny):
+def test_a_chat_completion_is_what_generate_returns(served, tiny):
     parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
     reply = served.chat([{"role": "user", "content": parts}], n=3, temperature=0.7, top_p=0.9)
     chain = "TopP(0.9) | Temperature(0.7)"

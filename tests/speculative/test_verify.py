@@ -32,10 +32,10 @@ def in_turn(logits, chain, generated=(), state=None, step=None, mask=None, negat
     return tokens, states[1:]
 
 
-def spoiled(tokens, k, place):
-    """Drafts that are right up to a place."""
+def drafts_wrong_at(tokens, k, position):
+    """Drafts that are right up to a position."""
     drafts = [max(token, 0) for token in [*tokens, *[0] * k][:k]]
-    return [(draft + (t == place)) % V for t, draft in enumerate(drafts)]
+    return [(draft + (t == position)) % V for t, draft in enumerate(drafts)]
 
 
 @given(st.lists(chains(V), min_size=1, max_size=3), st.integers(0, 4), st.integers(0, 2**32))
@@ -49,10 +49,10 @@ def test_it_equals_drawing_one_at_a_time(each, k, seed):
     for b, chain in enumerate(each):
         rows = {"mask": mask[b], "negative": negative[b], "generated": generated[b]}
         tokens, after = in_turn(logits[b], chain, lane=b, **rows, **shared)
-        place = int(rng.integers(k + 1))
-        drafts.append(spoiled(tokens, k, place))
-        expected.append([*tokens[: place + 1], *[-1] * (k + 1)][: k + 1])
-        states.append(after[: place + 1][-1])
+        position = int(rng.integers(k + 1))
+        drafts.append(drafts_wrong_at(tokens, k, position))
+        expected.append([*tokens[: position + 1], *[-1] * (k + 1)][: k + 1])
+        states.append(after[: position + 1][-1])
     rows = {"mask": mask, "negative": negative, "generated": generated}
     drafts = np.array(drafts, int).reshape(size, k)
     found = ls.verify(logits, drafts, each, on_invalid="flag", **rows, **shared)
@@ -66,7 +66,7 @@ def test_on_every_backend(chain, on_invalid, backend):
     seeds, generated = [5, 6, 7], torch.tensor([[1, -1], [1, 2], [-1, -1]])
     histories = [[1], [1, 2], []]
     each = [in_turn(logits[b], chain, histories[b], seed=seeds[b]) for b in range(3)]
-    drafts = [spoiled(each[0][0], 3, 1), each[1][0][:3], [each[2][0][0], -1, -1]]
+    drafts = [drafts_wrong_at(each[0][0], 3, 1), each[1][0][:3], [each[2][0][0], -1, -1]]
     logits[0, 2:] = logits[2, 2:] = torch.nan  # These rows are never reached.
     given = {"seed": seeds, "generated": generated, "backend": backend, "on_invalid": on_invalid}
     found = ls.verify(logits, torch.tensor(drafts), chain, **given)
@@ -110,12 +110,12 @@ def test_a_sampler_verifies_and_records(chain, backend):
     logits = np.random.default_rng(0).normal(0, 3, (5, V)).astype(np.float32)
     plain, sampler = (ls.Sampler(chain, seed=3, backend=backend) for _ in range(2))
     tokens = [plain(row) for row in logits[:3]]
-    assert sampler.verify(logits, spoiled(tokens, 4, 2)) == tokens
+    assert sampler.verify(logits, drafts_wrong_at(tokens, 4, 2)) == tokens
     assert (sampler.generated, sampler.state) == (plain.generated, plain.state)
     sampler.reset()
     logits[2] = np.nan
     with pytest.raises(ValueError, match="position 2: the logits hold NaN"):
-        sampler.verify(logits, spoiled(tokens, 4, 2))
+        sampler.verify(logits, drafts_wrong_at(tokens, 4, 2))
     assert sampler.step == 0
     with pytest.raises(ValueError, match="one sequence"):
         sampler.verify(logits[:4].reshape(2, 2, V), [[1], [1]])

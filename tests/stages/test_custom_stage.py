@@ -71,7 +71,7 @@ def test_it_cannot_revive_a_token():
         (lambda logits, _: logits - np.inf, "no token is left after stage 1, Returning"),
     ],
 )
-def test_its_faults_are_reported(make, words):
+def test_its_mistakes_are_reported(make, words):
     logits, prompt = np.array([1.0, 2.0]), np.array([1])
     with pytest.raises(ValueError, match=words):
         ls.sample(logits, Returning(make), prompt=prompt)

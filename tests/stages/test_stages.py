@@ -167,7 +167,7 @@ def test_adaptive_p_aims_past_its_average(run):
     assert found[1] - found[0] == pytest.approx(40 / 3, abs=1e-5)
 
 
-def test_feedback_learns_from_its_own_place_in_the_chain(backend):
+def test_feedback_learns_from_its_own_position_in_the_chain(backend):
     chain = "TopK(3) | Mirostat(1, eta=0.5) | Ban([0]) | AdaptiveP(0.4, decay=0.75) | Greedy()"
     result = ls.draw(SHARES, chain, backend=backend)
     assert result.token == 1

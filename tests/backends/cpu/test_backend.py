@@ -37,11 +37,11 @@ def test_extreme_parameters_and_logits(call, seed):
 
 
 @given(calls(sizes=[300, 2500]), st.sampled_from([0.01, 0.3, 1000]), st.data(), seeds)
-def test_random_stages_around_a_smoothing_that_leaves_the_row_in_place(call, factor, data, seed):
+def test_random_stages_around_a_smoothing_that_leaves_the_row_dense(call, factor, data, seed):
     logits, chain, arguments = call
     smoothing = ls.Smoothing(factor, data.draw(st.sampled_from([1, 1.5, 3, 10])))
-    place = data.draw(st.integers(0, 1))
-    check_against_reference((logits, chain[:place] | smoothing | chain[place:], arguments), seed)
+    index = data.draw(st.integers(0, 1))
+    check_against_reference((logits, chain[:index] | smoothing | chain[index:], arguments), seed)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_random_stages_around_a_smoothing_that_leaves_the_row_in_place(call, fac
 )
 @pytest.mark.parametrize("curve", [1, 2, 6])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_smoothing_on_a_real_row_whose_best_tokens_are_listed(after, curve, dtype):
+def test_smoothing_on_a_real_row_whose_best_tokens_are_sparse(after, curve, dtype):
     logits = stored_rows(49_152)[12, :9000].astype(dtype)
     given = {"generated": np.argsort(-logits)[:5]}
     chain = ls.parse(

@@ -40,9 +40,9 @@ def usual(stage):
 
 def test_draws_on_real_rows(real, gpu, full_size):
     steps, draws, differing = 720 if full_size else 2, 0, 0
-    for place, chain in enumerate(COMMON):
+    for chain_index, chain in enumerate(COMMON):
         for index, row in enumerate(real):
-            logits = torch.tensor(row).to(DTYPES[(place + index) % 3])
+            logits = torch.tensor(row).to(DTYPES[(chain_index + index) % 3])
             probs = ls.probs(logits.double(), chain, backend="reference", **HISTORY).numpy()
             expected = [stream.gumbel_max(probs, index, step, 0) for step in range(steps)]
             given = {"seed": index, "step": np.arange(steps), "lane": 0, "backend": "gpu"}

@@ -1,4 +1,4 @@
-"""The chains that servers get most take the quick kernel, and it gives the reference's draws."""
+"""The chains that servers get most take the fast path, and it gives the reference's draws."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import logitsieve as ls
 from benchmarks.stored import stored_rows
 
 NUCLEUS = "Temperature(0.8) | TopP(0.95)"
-QUICK = [
+FAST_PATH_CHAINS = [
     "Greedy()",
     "Temperature(0.8)",
     NUCLEUS,
@@ -28,7 +28,7 @@ HISTORY = {"prompt": [1, 28, 260, 30, 314, 325], "generated": [260, 198, 284, 26
 
 @pytest.fixture
 def alone(gpu, monkeypatch):
-    """Without the general kernel, a row that the quick one leaves gets a negative token."""
+    """Without the general kernel, a row that the fast path leaves gets a negative token."""
     from logitsieve.backends.gpu import launch
 
     monkeypatch.setattr(launch, "_run_programs", lambda *_: None)
@@ -46,18 +46,18 @@ def assert_draws_agree(logits, chain, device, top=0, **given):
 
 
 @pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize(("place", "chain"), list(enumerate(QUICK)))
-def test_it_serves_common_chains_alone(place, chain, gpu, full_size):
+@pytest.mark.parametrize(("index", "chain"), list(enumerate(FAST_PATH_CHAINS)))
+def test_it_serves_common_chains_alone(index, chain, gpu, full_size):
     rows = stored_rows() if full_size else stored_rows()[7::8, :5000]
-    logits = torch.tensor(rows).to([torch.bfloat16, torch.float32, torch.float16][place % 3])
-    mask = np.random.default_rng(place).random(rows.shape) < 0.9 if place % 2 else None
+    logits = torch.tensor(rows).to([torch.bfloat16, torch.float32, torch.float16][index % 3])
+    mask = np.random.default_rng(index).random(rows.shape) < 0.9 if index % 2 else None
     top = 0 if "Typical" in chain else 4
     assert_draws_agree(logits, chain, gpu, top, mask=mask, **HISTORY)
 
 
 @pytest.mark.usefixtures("alone")
 def test_it_verifies_drafts_alone(gpu):
-    logits, chain = torch.tensor(stored_rows()[:3, :1000]), QUICK[8]
+    logits, chain = torch.tensor(stored_rows()[:3, :1000]), FAST_PATH_CHAINS[8]
     expected = ls.verify(logits, [260, 198], chain, seed=3, backend="reference", **HISTORY)
     found = ls.verify(
         logits.to(gpu), [260, 198], chain, seed=3, backend="gpu", on_invalid="flag", **HISTORY

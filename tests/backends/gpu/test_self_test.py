@@ -43,7 +43,7 @@ def test_sound_kernels_are_tried_once(self_test, gpu, monkeypatch):
     logits = on_card(gpu, torch.bfloat16)
     assert ls.sample(logits, "Greedy()").tolist() == [2]
     assert list(self_test._OUTCOMES.values()) == [None]
-    monkeypatch.setattr(self_test, "_try", lambda *_: pytest.fail("a second trial"))
+    monkeypatch.setattr(self_test, "_try", lambda *_: pytest.fail("a second self-test"))
     assert ls.sample(logits, "TopK(1)").tolist() == [2]
 
 

@@ -23,8 +23,8 @@ def advice_for(settings):
 def following(request, advice):
     request = json.loads(json.dumps(request))
     for line in advice:
-        field, _, place = line.removesuffix(")").partition("  (inside ")
-        level = request.setdefault(place, {}) if place else request
+        field, _, parent = line.removesuffix(")").partition("  (inside ")
+        level = request.setdefault(parent, {}) if parent else request
         if field.startswith("remove "):
             del level[field.removeprefix("remove ")]
         else:

@@ -4,11 +4,16 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from files import read_cases
 
 import logitsieve as ls
 
+# The recordings test the profiles. Triton's interpreter would only repeat the stages' own tests.
+BACKENDS = ["reference", "cpu", *(["gpu"] if torch.cuda.is_available() else [])]
 
+
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 @pytest.mark.parametrize("case", read_cases("engine-vectors"), ids=lambda case: case["engine"])
 def test_recordings_of_the_real_engines(case, backend):
     given = case["settings"] | {name: case[name] for name in ["newline_id"] if name in case}
