@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
-    along,
     chains,
     engines,
     fidelity,
+    generation,
     playground,
     resources,
     scaling,
+    scoring,
     sharding,
-    writing,
 )
 
 SECTIONS = {
@@ -27,8 +27,8 @@ SECTIONS = {
         chains.stages,
         chains.other_calls,
         chains.hard,
-        along.score,
-        along.verify,
+        scoring.score,
+        scoring.verify,
         scaling.vocabulary,
         scaling.deep_sorts,
         scaling.batch,
@@ -36,9 +36,9 @@ SECTIONS = {
         engines.engines,
         engines.mlx,
         engines.adapter_length,
-        writing.loop,
-        writing.drafts,
-        writing.server,
+        generation.loop,
+        generation.drafts,
+        generation.server,
         sharding.sharding,
         playground.playground,
         resources.startup,

@@ -10,8 +10,8 @@ from benchmarks import data
 from benchmarks.timing import Timing, table, time_calls
 
 HISTORY = 256
-HARD_CEILING = 150
-CALL_CEILINGS = {
+HARD_TARGET = 150
+CALL_TARGETS = {
     "`sample`, bfloat16 tensor": 2.5,
     "`sample`, float16 tensor": 2.5,
     "`sample`, packed mask": 3.5,
@@ -23,8 +23,8 @@ CALL_CEILINGS = {
 
 class Case(NamedTuple):
     text: str
-    ceiling: int
-    """In reads."""
+    target: int
+    """The most reads that the call should take."""
     label: str = ""
 
     @property
@@ -122,11 +122,11 @@ def _beside_peers(cases: Sequence[Case]) -> Iterator[list[object]]:
             "" if peer is None else f"{peer.median:,.0f} ({peer.median / ours.median:,.1f}x)"
             for peer in _peers(chain, rows)
         ]
-        verdict = f"{reads:.1f}{'' if reads <= case.ceiling else ' MISSED'}"
-        yield [case.name, ours, verdict, case.ceiling, *ratios]
+        verdict = f"{reads:.1f}{'' if reads <= case.target else ' MISSED'}"
+        yield [case.name, ours, verdict, case.target, *ratios]
 
 
-_HEADER = ["Chain", "logitsieve, µs", "Reads", "Ceiling", "llama.cpp, µs", "transformers, µs"]
+_HEADER = ["Chain", "logitsieve, µs", "Reads", "Target", "llama.cpp, µs", "transformers, µs"]
 
 
 def common() -> None:
@@ -140,6 +140,7 @@ def stages() -> None:
 
 
 def hard() -> None:
+    """Rows that are built to defeat the kernel's short cuts. `TailFree` must sort a flat one."""
     from benchmarks import peers
 
     kinds, leads = data.hard_rows(), []
@@ -153,11 +154,11 @@ def hard() -> None:
             )
             leads.extend([] if peer is None else [peer.median / ours.median])
             reads = ours.reads
-            missed = reads > HARD_CEILING and not isinstance(chain[0], ls.TailFree)
+            missed = reads > HARD_TARGET and not isinstance(chain[0], ls.TailFree)
             cells.append(f"{reads:.1f}{' MISSED' if missed else ''}")
         return [case.name, *cells]
 
-    table("Hard rows, in reads", ["Chain", *kinds], map(row_for, COMMON + SINGLE))
+    table("Worst-case rows, in reads", ["Chain", *kinds], map(row_for, COMMON + SINGLE))
     print(f"\nThe smallest lead over transformers on these rows: {min(leads):.1f}x")
 
 
@@ -201,9 +202,9 @@ def other_calls() -> None:
     }
 
     def cells(name: str) -> list[object]:
-        timing, ceiling = calls[name](), CALL_CEILINGS.get(name)
-        missed = " MISSED" if ceiling and timing.reads > ceiling else ""
-        return [name, timing, f"{timing.reads:,.1f}{missed}", ceiling or ""]
+        timing, target = calls[name](), CALL_TARGETS.get(name)
+        missed = " MISSED" if target and timing.reads > target else ""
+        return [name, timing, f"{timing.reads:,.1f}{missed}", target or ""]
 
-    header = ["Call", "µs", "Reads", "Ceiling"]
+    header = ["Call", "µs", "Reads", "Target"]
     table(f"Other calls, with `{chain}` unless stated", header, map(cells, calls))

@@ -22,7 +22,7 @@ from logitsieve.adapters.transformers.loop_frames import DecodingLoop
 
 PROMPT, NEW, RUNS = 32, 48, 3
 SETTINGS = {"TopP(0.95)": {"top_p": 0.95}, "Typical(0.95)": {"typical_p": 0.95}}
-HEADER = ["Chain", "Batch", "Own, tokens/s", "Own share", "Ours, tokens/s", "Our share"]
+HEADER = ["Chain", "Batch", "Engine, tokens/s", "Sampling", "logitsieve, tokens/s", "Sampling"]
 
 
 @contextlib.contextmanager
@@ -42,14 +42,14 @@ def _timed(spent: list[float], *methods: tuple[Any, str]) -> Iterator[None]:
         yield
 
 
-def _measure(write: Callable[[], Any], tokens: int, *methods: tuple[Any, str]) -> list[str]:
+def _measure(run: Callable[[], Any], tokens: int, *methods: tuple[Any, str]) -> list[str]:
     """The median run's speed, and the share of it that was spent in `methods`."""
     runs = []
     for _ in range(RUNS):
         spent: list[float] = []
         with _timed(spent, *methods):
             start = time.perf_counter()
-            write()
+            run()
             runs.append((time.perf_counter() - start, sum(spent)))
     seconds, sampling = sorted(runs)[RUNS // 2]
     return [f"{tokens / seconds:,.1f}", f"{sampling / seconds:.1%}"]
@@ -61,10 +61,10 @@ def _in_transformers(chain: str, batch: int) -> list[object]:
     model, _ = data.model_and_tokenizer()
     ids = torch.tensor(data.text(batch * PROMPT)).view(batch, PROMPT)
 
-    def writer(options: dict[str, Any]) -> Callable[[], Any]:
+    def generator(options: dict[str, Any]) -> Callable[[], Any]:
         return lambda: model.generate(ids, max_new_tokens=NEW, eos_token_id=None, **options)
 
-    own = writer({"do_sample": True, "top_k": 0, "temperature": 1.0} | SETTINGS[chain])
+    own = generator({"do_sample": True, "top_k": 0, "temperature": 1.0} | SETTINGS[chain])
     processors = (transformers.LogitsProcessorList, "__call__")
     theirs = _measure(own, batch * NEW, processors, (torch, "multinomial"))
     # transformers then takes the argmax of what we return, which is part of our cost.
@@ -84,17 +84,18 @@ def _in_llama_cpp(chain: str) -> list[object]:
             data.model_as_gguf(), n_threads=1, n_threads_batch=1, seed=1, verbose=False, **options
         )
 
-        def write(llama: Any = llama) -> None:
+        def run(llama: Any = llama) -> None:
             tokens = llama.generate(data.text(PROMPT).tolist(), **own)
             for _ in range(NEW):
                 next(tokens)
 
-        write()
-        cells += _measure(write, NEW, (cls, "sample"))
+        run()
+        cells += _measure(run, NEW, (cls, "sample"))
     return cells
 
 
 def engines() -> None:
+    """ "Sampling" is the sampler's share of the whole time. The target for ours is under 3%."""
     rows = (_in_transformers(chain, batch) for chain in SETTINGS for batch in (1, 8, 32))
     table("In transformers", HEADER, rows)
     table("In llama-cpp-python", HEADER, map(_in_llama_cpp, SETTINGS))

@@ -2,6 +2,9 @@
 
 From logits to tokens: one read, torch, FlashInfer if it is installed, and logitsieve. Each side's
 output is checked before it is timed, and any failure ends the run.
+
+The targets are twice FlashInfer's speed, and at most 2 reads at batch size 256 for temperature,
+top-k, top-p and min-p.
 """
 
 import functools

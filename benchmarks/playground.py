@@ -56,6 +56,7 @@ def show(page: Page, **state: str) -> None:
 
 
 def playground() -> None:
+    """From a slider's event to the painted frame. The target is 100 ms."""
     tokens = ".".join(map(str, data.text(TOKENS)))
 
     def line(page: Page, chain: str) -> list[object]:

@@ -37,8 +37,8 @@ def startup() -> None:
         ["An array, with nothing compiled", f"{cold:.1f}", f"{cold / unit:.0f}", "30 s"],
         ["An array, afterwards", f"{warm:.2f}", f"{warm / later_unit:.1f}", "5 imports"],
     ]
-    header = ["", "Seconds", "In imports of NumPy", "Ceiling"]
-    table("A whole process that draws one token", header, rows)
+    header = ["", "Seconds", "In imports of NumPy", "Target"]
+    table("Start-up: a process that draws one token", header, rows)
 
 
 def _scratch_in_rows(chain: ls.Chain, row: np.ndarray) -> float:
@@ -74,7 +74,7 @@ def memory() -> None:
         ls.sample(row, chain, seed=7, step=step, generated=[1, 2, 3])
     rows = [
         ["Scratch for a thread, over all chains above on real rows", f"{real:.2f} float32 rows"],
-        ["The same on the hard rows, without `TailFree`", f"{hard:.2f} float32 rows"],
+        ["The same on the worst-case rows, without `TailFree`", f"{hard:.2f} float32 rows"],
         ["Growth of the process over a million calls", f"{_resident_kib() - before} KiB"],
     ]
     table("Memory", ["", "Measured"], rows)

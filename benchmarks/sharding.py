@@ -34,11 +34,11 @@ def _ways(part: torch.Tensor, chain: ls.Chain) -> list[Callable[[int], torch.Ten
     def plain(step: int) -> torch.Tensor:
         return ls.sample(torch.cat(_all_gather(part), -1), chain, step=step, **given)
 
-    def with_round(step: int) -> torch.Tensor:
+    def with_metadata(step: int) -> torch.Tensor:
         _all_gather(torch.zeros(4, dtype=torch.int64))
         return plain(step)
 
-    return [plain, with_round, lambda step: sharded.sample(part, chain, step=step, **given)]
+    return [plain, with_metadata, lambda step: sharded.sample(part, chain, step=step, **given)]
 
 
 def _lines(parts: torch.Tensor) -> Iterator[list[object]]:
@@ -47,13 +47,13 @@ def _lines(parts: torch.Tensor) -> Iterator[list[object]]:
             ways, times = _ways(parts[-rows:].contiguous(), ls.parse(text)), np.empty((TURNS, 3))
             for step in range(TURNS):  # In turns, so that a busy machine slows all three alike.
                 tokens = []
-                for place in np.roll(range(3), step):
+                for index in np.roll(range(3), step):
                     start = time.perf_counter()
-                    tokens.append(ways[place](step).tolist())
-                    times[step, place] = (time.perf_counter() - start) * 1e3
+                    tokens.append(ways[index](step).tolist())
+                    times[step, index] = (time.perf_counter() - start) * 1e3
                 assert tokens[0] == tokens[1] == tokens[2]
-            plain, with_round, ours = np.median(times, axis=0)
-            cells = (f"{value:.2f}" for value in (plain, with_round, ours, ours / with_round))
+            plain, with_metadata, ours = np.median(times, axis=0)
+            cells = (f"{value:.2f}" for value in (plain, with_metadata, ours, ours / with_metadata))
             yield [f"`{text}`", rows, *cells]
 
 
@@ -64,10 +64,15 @@ def _rank(rank: int, folder: str) -> None:
     dist.barrier()
     dist.destroy_process_group()  # Left to the exit, gloo's threads can abort the process.
     if rank == 0:
-        header = ["Chain", "Rows", "Gather", "With a small round", "logitsieve", "Ratio"]
+        header = ["Chain", "Rows", "Gather", "With a metadata exchange", "logitsieve", "Ratio"]
         table(f"bfloat16 rows over {RANKS} ranks, in ms", header, lines)
 
 
 def sharding() -> None:
+    """Compare `sharded.sample` with an `all_gather` that is followed by `sample`.
+
+    The metadata exchange adds an `all_gather` of a few numbers, which is the least that ranks need
+    in order to compare their arguments. The ratio is to that time, and its target is at most 1.3.
+    """
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (folder,), RANKS)

@@ -1,6 +1,8 @@
 """Usage: python -m benchmarks.without_gpu [CAPABILITY]. Prints Markdown.
 
 What can be measured with no GPU: the kernels' registers and spills, and Python's time for a call.
+The launches do nothing, so CUDA's own time is left out. A CUDA graph spends none of Python's time
+when it is replayed.
 """
 
 import re

@@ -28,11 +28,11 @@ def draw_column(curve: Any, bars: Any, prompt: str) -> None:
     edges = np.arange(1, len(order) + 2)  # The token of rank r spans r to r + 1.
     curve.stairs(100 * probs, edges, color=INK, fill=True)
     curve.set(xscale="log", xlim=(1, 30 * edges[-1]), title=f"“{prompt} …”")
-    for place, cut in enumerate(CUTS):
+    for index, cut in enumerate(CUTS):
         kept = np.flatnonzero(ls.probs(logits, cut, backend="reference")[order])
-        bars.barh(place, len(kept), left=kept[0] + 1, color=FILL, height=0.62)
+        bars.barh(index, len(kept), left=kept[0] + 1, color=FILL, height=0.62)
         label = f"  {len(kept):,} kept, {probs[kept].sum():.0%}"
-        bars.text(kept[-1] + 2, place, label, va="center", fontsize=8.5, color=INK)
+        bars.text(kept[-1] + 2, index, label, va="center", fontsize=8.5, color=INK)
     ticks = [1, 10, 100, 1000, 10_000]
     bars.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     bars.set_xticks([], minor=True)

@@ -28,7 +28,7 @@ CHAIN, TOKENS, RUNS = "Ban([0, 2]) | MinP(0.1) | Temperature(0.8)", 96, 5
 STORIES = ["a lighthouse", "a fox who learns to swim", "the last train", "a baker", "winter"]
 
 
-def _asking(text: str) -> list[dict[str, str]]:
+def _user_message(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
 
@@ -67,7 +67,10 @@ def _spent_in(owner: Any, name: str) -> Iterator[list[float]]:
 
 
 def loop() -> None:
-    """The model's time is taken within each run, since two runs differ by more than we add."""
+    """The model's time is taken within each run, since two runs differ by more than we add.
+
+    The targets are 5% for the loop, and 1% for the search for phrases, which includes detokenizing.
+    """
     words = _passage(0, 60_000).split()
     triples = dict.fromkeys(" ".join(words[n : n + 3]) for n in range(len(words) - 3))
     avoid = list(itertools.islice((one for one in triples if "*" not in one), 10_000))
@@ -76,36 +79,39 @@ def loop() -> None:
         model = open_model(name, "cpu")
         kind = type(model.new_cache())
 
-        def write(**options: Any) -> tuple[float, float, int]:
+        def generate(**options: Any) -> tuple[float, float, int]:
             with _spent_in(kind, "_forward") as passes:
                 replies = (
-                    ls.generate(model, _asking(f"Write about {one}."), CHAIN, 7, TOKENS, **options)
+                    ls.generate(
+                        model, _user_message(f"Write about {one}."), CHAIN, 7, TOKENS, **options
+                    )
                     for one in STORIES
                 )
                 seconds, _ = _timed(lambda: [reply.text for reply in replies])
             return seconds, sum(passes), len(passes)
 
         ls.generate(model, "a", CHAIN, max_tokens=2).text  # noqa: B018
-        seconds, in_model, steps = write()
+        seconds, in_model, steps = generate()
         with _spent_in(OutputProcessor, "add") as searches:
-            _, with_phrases, _ = write(avoid=avoid)
+            _, with_phrases, _ = generate(avoid=avoid)
         added, share = seconds / in_model - 1, sum(searches) / with_phrases
         return [engine, f"{in_model / steps * 1e3:.1f}", f"{added:.1%}", f"{share:.2%}"]
 
     with _all_cores():
-        header = ["Engine", "A pass of the model, ms", "The loop adds", "10,000 phrases add"]
+        header = ["Engine", "Forward pass, ms", "Loop overhead", "10,000 phrases add"]
         table("The decoding loop", header, itertools.starmap(line, _models().items()))
     seconds, _ = _timed(lambda: phrases.AvoidedPhrases(tuple(avoid)))
     print(f"\nPreparing the phrases, once: {seconds * 1e3:.0f} ms")
 
 
 def drafts() -> None:
+    """The times include the prefill. The targets are 1.5 for copying and 0.95 for open-ended text."""
     copying = (
         "Repeat the following text exactly, word for word.\n\n{}\n\nHere is the same text:\n\n"
     )
     requests = {
         "Copying": [(copying.format(_passage(n * 999, 120)), "Greedy()") for n in range(RUNS)],
-        "Free writing": [(_asking(f"Write about {one}."), CHAIN) for one in STORIES],
+        "Open-ended": [(_user_message(f"Write about {one}."), CHAIN) for one in STORIES],
     }
 
     def line(engine: str, model: Any, request: str) -> list[object]:
@@ -116,12 +122,12 @@ def drafts() -> None:
                 for draft in (None, "lookup")
             ]
             # They take turns by the piece, so that a busy machine slows both alike.
-            seconds, written = [0.0, 0.0], [0, 0]
-            while min(written) < sys.maxsize:
-                behind = written.index(min(written))
+            seconds, generated = [0.0, 0.0], [0, 0]
+            while min(generated) < sys.maxsize:
+                behind = generated.index(min(generated))
                 spent, piece = _timed(lambda: next(replies[behind], None))  # noqa: B023
                 seconds[behind] += spent
-                written[behind] = sys.maxsize if piece is None else written[behind] + len(piece)
+                generated[behind] = sys.maxsize if piece is None else generated[behind] + len(piece)
             plain, drafted = plain + seconds[0], drafted + seconds[1]
             same += replies[0].text == replies[1].text
         speeds = [f"{RUNS * TOKENS / total:.1f}" for total in (plain, drafted)]
@@ -130,8 +136,8 @@ def drafts() -> None:
     with _all_cores():
         models = ((engine, open_model(name, "cpu")) for engine, name in _models().items())
         table(
-            "Drafts from lookup",
-            ["Engine", "Task", "Tokens/s", "With lookup", "Ratio", "Same text"],
+            "Prompt lookup decoding",
+            ["Engine", "Task", "Tokens/s", "With lookup", "Speed-up", "Same text"],
             (line(engine, model, request) for engine, model in models for request in requests),
         )
 
@@ -170,6 +176,11 @@ def _streamed(client: httpx.Client, messages: Any, tokens: int) -> tuple[float, 
 
 
 def server() -> None:
+    """The medians of ten conversations of two turns. TTFT is the time to the first token.
+
+    The overhead is over the bare model, and its target is under 5%. The model is timed after each
+    reply and not during it, so that column moves by a few points from run to run.
+    """
     ours = [sys.executable, "-m", "logitsieve", "serve", "--device", "cpu", "--model"]
     rows = []
     for engine, name in _models().items():
@@ -181,19 +192,19 @@ def server() -> None:
             clients = {n: stack.enter_context(_serving(*one)) for n, one in commands.items()}
             model, found = open_model(name, "cpu"), {label: [] for label in clients}
             for run, (label, client) in itertools.product(range(2 * RUNS), clients.items()):
-                first = _asking(f"{_passage(run * 999, 300)}\n\nWhat is this about?")
+                first = _user_message(f"{_passage(run * 999, 300)}\n\nWhat is this about?")
                 cache, ids = model.new_cache(), model.encode(first)
                 cache.logits(ids)
-                cold, writing, text = _streamed(client, first, TOKENS)
+                cold, decoding, text = _streamed(client, first, TOKENS)
                 more = ids + model.tokenizer.encode(text)[:TOKENS]
                 ends = range(len(ids) + 1, len(more))
                 bare = _timed(lambda: [cache.logits(more[:n]) for n in ends])[0]  # noqa: B023
-                second = [*first, {"role": "assistant", "content": text}, *_asking("Go on.")]
-                step, warm = writing / (TOKENS - 1), _streamed(client, second, 2)[0]
+                second = [*first, {"role": "assistant", "content": text}, *_user_message("Go on.")]
+                step, warm = decoding / (TOKENS - 1), _streamed(client, second, 2)[0]
                 found[label].append((1 / step, step / (bare / len(ends)) - 1, cold, warm))
         for label, runs in found.items():
             speed, added, cold, warm = map(statistics.median, zip(*runs, strict=True))
             share = f"{added:+.1%}" if label.startswith("logitsieve") else ""
             rows.append([label, f"{speed:.1f}", share, f"{cold * 1e3:,.0f}", f"{warm * 1e3:,.0f}"])
-    header = ["Server", "Tokens/s", "Time over the bare model's", "First turn, ms", "Second, ms"]
+    header = ["Server", "Tokens/s", "Overhead", "TTFT, first turn, ms", "TTFT, second turn, ms"]
     table("The server", header, rows)

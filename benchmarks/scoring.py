@@ -24,8 +24,8 @@ Scorer = Callable[[torch.Tensor, torch.Tensor, list[torch.Tensor]], torch.Tensor
 
 def _masking(logits: torch.Tensor, tokens: torch.Tensor, kept: list[torch.Tensor]) -> torch.Tensor:
     removed = torch.ones(logits.shape, dtype=torch.bool)
-    lines = torch.repeat_interleave(torch.tensor([len(ids) for ids in kept]))
-    removed[lines, torch.cat(kept)] = False
+    positions = torch.repeat_interleave(torch.tensor([len(ids) for ids in kept]))
+    removed[positions, torch.cat(kept)] = False
     scaled = logits.masked_fill(removed, -torch.inf).float().div_(TEMPERATURE)
     return scaled.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
@@ -44,8 +44,8 @@ def _scorers() -> dict[str, tuple[Scorer, str]]:
         "`score` with `kept`": ours("logprob"),
         "The same with `raw=False, entropy=False`": ours("logprob", raw=False, entropy=False),
         "torch: masking and `log_softmax`": (_masking, "logprob"),
-        "The model alone: `score`'s `raw_logprob`": ours("raw_logprob", entropy=False),
-        "The model alone: TRL's `selective_log_softmax`": (
+        "No chain: `score`'s `raw_logprob`": ours("raw_logprob", entropy=False),
+        "No chain: TRL's `selective_log_softmax`": (
             lambda logits, tokens, _: selective_log_softmax(logits[None], tokens[None])[0],
             "raw_logprob",
         ),
@@ -80,6 +80,7 @@ def _train(name: str, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def score() -> None:
+    """The target is 5 times torch's speed, in a tenth of the logits' size besides the gradient."""
     data.real_rows()
     types, found = (torch.bfloat16, torch.float32), {}
     fresh = multiprocessing.get_context("forkserver")  # A forked child would inherit our peak.
@@ -97,6 +98,7 @@ def score() -> None:
 
 
 def verify() -> None:
+    """transformers' time is its processors and rejection sampling. The target is 20 times less."""
     import transformers as hf
     from transformers.generation.utils import _speculative_sampling
 
