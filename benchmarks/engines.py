@@ -95,7 +95,7 @@ def _in_llama_cpp(chain: str) -> list[object]:
 
 
 def engines() -> None:
-    """ "Sampling" is the sampler's share of the whole time. The target for ours is under 3%."""
+    """The Sampling columns are the sampler's share of the whole time. Our target is under 3%."""
     rows = (_in_transformers(chain, batch) for chain in SETTINGS for batch in (1, 8, 32))
     table("In transformers", HEADER, rows)
     table("In llama-cpp-python", HEADER, map(_in_llama_cpp, SETTINGS))

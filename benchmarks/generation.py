@@ -105,7 +105,7 @@ def loop() -> None:
 
 
 def drafts() -> None:
-    """The times include the prefill. The targets are 1.5 for copying and 0.95 for open-ended text."""
+    """Times include the prefill. The targets are 1.5 for copying and 0.95 for open-ended text."""
     copying = (
         "Repeat the following text exactly, word for word.\n\n{}\n\nHere is the same text:\n\n"
     )
