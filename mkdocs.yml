@@ -12,12 +12,13 @@ nav:
       - models.md
   - Guides:
       - chat.md
+      - server.md
+      - integrations.md
       - explain.md
       - playground.md
       - comparing.md
       - settings.md
       - greedy.md
-      - serving.md
       - training.md
       - speculation.md
       - gpu.md
@@ -26,6 +27,7 @@ nav:
       - stages.md
       - engines.md
       - stream.md
+      - speed.md
       - API:
           - Overview: api/index.md
           - api/sampling.md
@@ -36,9 +38,9 @@ nav:
           - api/settings.md
           - api/adapters.md
           - api/classic.md
-  - Inside:
+  - Contributing:
       - architecture.md
-      - speed.md
+      - developing.md
 
 # `mkdocs build --strict` fails on a warning.
 validation:
