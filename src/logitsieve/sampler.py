@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from logitsieve.backends.dispatch import backend_for, check_name
-from logitsieve.backends.single_row import FAST, try_draw, try_pick
+from logitsieve.backends.single_row import FAST, try_row
 from logitsieve.chain import Chain
 from logitsieve.core import arguments
 from logitsieve.core.arguments import State, fresh_seed
 from logitsieve.core.arrays import to_numpy
-from logitsieve.core.history import History
+from logitsieve.core.history import SCAN_UP_TO, History
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw, wants_flags
+from logitsieve.core.results import Draw, Outputs, wants_flags
 from logitsieve.explaining import Explanation, explain_request
 from logitsieve.plan import check_chain_list, plan_for
-from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_flag, checked_top
+from logitsieve.sampling import BackendName, Chains, OnInvalid, checked_outputs
 from logitsieve.scoring.sequence_batch import SequenceBatch
 from logitsieve.stages.parameters import Count
 from logitsieve.support.limits import MAX_VOCABULARY
@@ -131,6 +131,7 @@ class Sampler(Versioned):
         negative: Any = None,
         top: int = 0,
         kept: bool = False,
+        raw: bool = True,
     ) -> Draw:
         """Draw and record a token for each row, and return a `Draw` with its log-probabilities.
 
@@ -141,13 +142,14 @@ class Sampler(Versioned):
             top: How many of the likeliest tokens after the chain to report as well.
             kept: Whether to report the ids of all the survivors, for `score`. The
                 log-probabilities are then those that `score` gives with these ids.
+            raw: Whether to report `raw_logprob`, which takes a sum over the whole row.
         """
-        top, kept = checked_top(top), checked_flag("kept", kept)
-        result: Draw | None = None if kept else self._single_row(logits, mask, negative, top)
+        outputs = checked_outputs(top, raw, kept)
+        result: Draw | None = self._single_row(logits, mask, negative, outputs)
         if result:
             return result
         request = self._request(logits, mask, negative)
-        return backend_for(request).draw(request, top, kept)
+        return backend_for(request).draw(request, outputs)
 
     @eager
     def verify(
@@ -337,26 +339,29 @@ class Sampler(Versioned):
     def __repr__(self) -> str:
         return f"<Sampler {self._chain!r}, seed {self.seed}, step {self.step}>"
 
-    def _single_row(self, logits: Any, mask: Any, negative: Any, top: int | None) -> Any:
-        """Take a step by the short way, or return None. With a `top`, the result is a `Draw`."""
-        history, chain, seed = self._history, self._chain, self._seed
+    def _single_row(self, logits: Any, mask: Any, negative: Any, outputs: Outputs | None) -> Any:
+        """Take a step by the short way, or return None. With `outputs`, the result is a `Draw`."""
+        history, plan = self._history, getattr(self._chain, "_plan", None)
         if not (
-            history.size == 1
+            plan
+            and history.size == 1
             and negative is self._lane is history.device is None
             and self._backend in FAST
         ):
             return None
-        step, largest_id = history.length(0, history.steps), history.largest_id
-        done = (
-            try_pick(logits, chain, seed, step, largest_id, mask)
-            if top is None
-            else try_draw(logits, chain, seed, step, top, largest_id, mask)
-        )
+        prompt, generated = history.prompts[0], history.generated(0)
+        if plan.counted and len(prompt) + len(generated) > SCAN_UP_TO:
+            return None
+        state = plan.initial_state and history.states(history.steps)[0]
+        done = try_row(
+            logits, plan, self._seed, None, mask, prompt, generated, outputs, state,
+            history.largest_id,
+        )  # fmt: skip
         if not done:
             return None
-        token, result, shape = done
+        result, token, shape, state = done
         history.vocabulary = shape[-1]
-        history.append(shape[:-1], (token,), None)
+        history.append(shape[:-1], (token,), [state] if state else None)
         return result
 
     def _request(self, logits: Any, mask: Any, negative: Any) -> Request:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from logitsieve.backends.dispatch import backend_for
-from logitsieve.backends.single_row import FAST, try_draw, try_pick
+from logitsieve.backends.single_row import FAST, try_row
 from logitsieve.core.arrays import wants_gradient
 from logitsieve.core.request import NOTHING, Request
-from logitsieve.core.results import Draw, wants_flags
+from logitsieve.core.results import Draw, Outputs, wants_flags
 from logitsieve.plan import ChainLike
 from logitsieve.stages.parameters import Count
 from logitsieve.support.torch_tracing import eager
@@ -67,10 +67,9 @@ def sample(
             too few words, the tokens past them are masked. In a list of rows, None allows every
             token.
         negative: The negative prompt's logits, for all rows or for each. `Guidance` needs them.
-        backend: "cpu" is the Numba kernel, "gpu" the Triton kernels, and "reference" plain NumPy in
-            float64. A named backend runs or raises. "auto" takes the GPU for a CUDA tensor, the
-            reference for your own stages and for lists with up to 1,024 logits in a row, and
-            otherwise the CPU.
+        backend: "cpu" is the compiled kernel, "gpu" the Triton kernels, and "reference" plain NumPy
+            in float64. A named backend runs or raises. "auto" takes the GPU for a CUDA tensor, the
+            reference for lists with up to 1,024 logits in a row, and otherwise the CPU.
         on_invalid: What to do with a row that holds NaN or `+inf`, or has no token left. "raise"
             raises a `ValueError`. "flag" gives that row token -1 and samples the others, and does
             the same for a row whose history is a tensor with an id outside the vocabulary.
@@ -84,13 +83,12 @@ def sample(
         0
     """
     flag = on_invalid != "raise" and wants_flags(on_invalid)
-    bare = prompt is generated is NOTHING and lane is state is negative is None
     if (
-        bare
+        lane is state is negative is None
         and backend in FAST
-        and (done := try_pick(logits, chain, seed, 0 if step is None else step, -1, mask))
+        and (done := try_row(logits, chain, seed, step, mask, prompt, generated, None))
     ):
-        return done[1]
+        return done[0]
     request = Request(
         logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
     )
@@ -112,6 +110,7 @@ def draw(
     negative: Any = None,
     top: int = 0,
     kept: bool = False,
+    raw: bool = True,
     backend: BackendName = "auto",
     on_invalid: OnInvalid = "raise",
 ) -> Draw:
@@ -133,6 +132,7 @@ def draw(
         top: How many of the likeliest tokens after the chain to report as well.
         kept: Whether to report the ids of all the survivors, for `score`. The
             log-probabilities are then those that `score` gives with these ids.
+        raw: Whether to report `raw_logprob`, which takes a sum over the whole row.
         backend: "auto", "cpu", "gpu" or "reference".
         on_invalid: For a row that cannot be sampled, "raise" raises and "flag" gives token -1.
 
@@ -146,18 +146,17 @@ def draw(
         >>> result.top_tokens
         array([0, 1])
     """
-    flag = wants_flags(on_invalid)
+    flag, outputs = wants_flags(on_invalid), checked_outputs(top, raw, kept)
     if (
-        _is_bare(prompt, generated, state, negative, backend)
-        and lane is None
-        and kept is False
-        and (done := try_draw(logits, chain, seed, 0 if step is None else step, top, -1, mask))
+        lane is state is negative is None
+        and backend in FAST
+        and (done := try_row(logits, chain, seed, step, mask, prompt, generated, outputs))
     ):
-        return done[1]
+        return done[0]  # type: ignore[no-any-return]
     request = Request(
         logits, chain, backend, flag, mask, negative, seed, lane, step, prompt, generated, state
     )
-    return backend_for(request).draw(request, checked_top(top), checked_flag("kept", kept))
+    return backend_for(request).draw(request, outputs)
 
 
 @eager
@@ -247,9 +246,10 @@ def checked_flag(name: str, value: bool) -> bool:
     return value
 
 
-def _is_bare(prompt: Any, generated: Any, state: Any, negative: Any, backend: str) -> bool:
-    """Whether `single_row.py` may try the call."""
-    return prompt is generated is NOTHING and state is negative is None and backend in FAST
+def checked_outputs(top: int, raw: bool, kept: bool) -> Outputs:
+    if type(top) is int and top >= 0 and type(raw) is type(kept) is bool:  # The checks are slower.
+        return Outputs(top, raw, kept)
+    return Outputs(checked_top(top), checked_flag("raw", raw), checked_flag("kept", kept))
 
 
 def checked_top(top: int) -> int:

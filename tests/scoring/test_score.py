@@ -52,9 +52,8 @@ def test_it_scores_a_rollout_as_it_was_drawn(chain, seed):
         try:
             found = ls.score(logits, tokens, chain, kept=kept, negative=negative, **given)
         except ValueError as error:
-            assert ("reads the survivors" if kept else "whether the XTC before it acted") in str(
-                error
-            )  # noqa: PT017
+            cause = "reads the survivors" if kept else "whether the XTC before it acted"
+            assert cause in str(error)  # noqa: PT017
             continue
         numbers = np.array([found.logprob, found.raw_logprob, found.entropy])
         assert not numbers[:, len(draws) :].any()

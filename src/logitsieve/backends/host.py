@@ -9,10 +9,18 @@ from logitsieve.backends import cpu, random_gates, reference
 from logitsieve.backends.protocol import RANDOM_GATES, HostKernel
 from logitsieve.chain import Ids
 from logitsieve.core.arguments import State
-from logitsieve.core.arrays import Array, like_input, narrow, widen
+from logitsieve.core.arrays import Array, narrow
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw, RowResults, checked, make_draw, next_states, shaped
+from logitsieve.core.results import (
+    Draw,
+    Outputs,
+    RowResults,
+    checked,
+    make_draw,
+    next_states,
+    shaped,
+)
 from logitsieve.support.warning import warn_caller
 
 SHORT_LIST = 1024
@@ -33,34 +41,19 @@ def sample(request: Request) -> Any:
     return shaped(batch, tokens)
 
 
-def draw(request: Request, top: int, kept: bool = False) -> Draw:
+def draw(request: Request, outputs: Outputs) -> Draw:
     batch = Batch(request)
     kernel = kernel_for(request, batch)
-    top = min(top, batch.vocabulary)
-    if kept:  # The sets are one outcome's, so the log-probabilities that go with them must be too.
-        scores = kernel.score(batch, top, None, RANDOM_GATES, raw=True)
+    outputs = outputs._replace(top=min(outputs.top, batch.vocabulary))
+    if outputs.kept:  # The sets are one outcome's, so their log-probabilities must be too.
+        scores = kernel.score(batch, None, RANDOM_GATES, outputs)
     else:
-        scores = random_gates.draw(kernel, batch, top)
+        scores = random_gates.draw(kernel, batch, outputs)
     tokens = checked(batch, scores.token, request.flag)
-    states = next_states(batch, tokens, scores)
-    sets = [_survivors(kernel, batch.row(i), t) for i, t in enumerate(tokens)] if kept else None
+    result = make_draw(batch, tokens, scores, outputs)
     if request.history is not None:
-        request.history.record(batch.shape, tokens.tolist(), states)
-    return make_draw(batch, tokens, scores, states, sets)
-
-
-def _survivors(kernel: HostKernel, row: Batch, token: int) -> Any:
-    """On the outcome of the gates. None if they are all the tokens that the logits had."""
-    ids = np.empty(0, np.int32)
-    if token >= 0:
-        ids = np.flatnonzero(kernel.logprobs(row, RANDOM_GATES)[0] > -np.inf).astype(np.int32)
-        # A row's first few logits nearly always show that some token was removed.
-        for logits in (row.logits[:, : len(ids) + 1], row.logits):
-            if np.count_nonzero(widen(logits) > -np.inf) > len(ids):
-                break
-        else:
-            return None
-    return like_input(ids, row.device)
+        request.history.record(batch.shape, tokens.tolist(), scores.state)
+    return result
 
 
 def advance(request: Request, given: Ids | None) -> tuple[Any, Any]:
@@ -109,9 +102,9 @@ def _advance(
     kernel: HostKernel, batch: Batch, tokens: Ids | None, flag: bool
 ) -> tuple[Ids, list[State]]:
     """These tokens, or drawn ones if None, and the feedback states after them."""
-    scores = kernel.score(batch, 0, tokens, RANDOM_GATES)
+    scores = kernel.score(batch, tokens, RANDOM_GATES, Outputs())
     tokens = checked(batch, scores.token, flag)
-    return tokens, next_states(batch, tokens, scores)
+    return tokens, next_states(batch, scores)
 
 
 def kernel_for(request: Request, batch: Batch) -> HostKernel:
@@ -149,15 +142,11 @@ class _RowByRow:
     def pick(self, batch: Batch) -> Ids:
         return np.concatenate([kernel.pick(row) for _, row, kernel in self._rows(batch)])
 
-    def score(
-        self, batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False
-    ) -> RowResults:
-        scores = RowResults.blank(batch, top)
-        for span, row, kernel in self._rows(batch):
-            one = kernel.score(row, top, None if tokens is None else tokens[span], gates, raw)
-            for whole, part in zip(scores, one, strict=True):
-                whole[span][..., : part.shape[-1]] = part
-        return scores
+    def score(self, batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
+        return RowResults.joined([
+            kernel.score(row, None if tokens is None else tokens[span], gates, outputs)
+            for span, row, kernel in self._rows(batch)
+        ])  # fmt: skip
 
     def logprobs(self, batch: Batch, gates: int) -> tuple[Array, Ids]:
         parts = [kernel.logprobs(row, gates) for _, row, kernel in self._rows(batch)]

@@ -6,14 +6,14 @@ from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw, RowResults
+from logitsieve.core.results import Draw, Outputs, RowResults
 
 RANDOM_GATES = -1
 """As `gates`: draw each XTC's gate. Any other value is a bit set of the gates that are open."""
 
 
 class Backend(Protocol):
-    """All that the public calls know of a backend. `host.py` is one, and `gpu/calls.py` another.
+    """All that the public calls know of a backend. `host.py` is one, and `gpu/backend.py` another.
 
     Results have the kind and device of the logits. If the request has a history, `sample`, `draw`
     and `accept` record a step in it.
@@ -22,8 +22,8 @@ class Backend(Protocol):
     def sample(self, request: Request) -> Any:
         """Draw a token for each row."""
 
-    def draw(self, request: Request, top: int, kept: bool = False) -> Draw:
-        """Draw, and describe each token, the `top` likeliest, and the survivors if `kept`.
+    def draw(self, request: Request, outputs: Outputs) -> Draw:
+        """Draw, and describe each token.
 
         With `kept`, log-probabilities are those of the outcome drawn, and otherwise the mixture's.
         """
@@ -54,13 +54,8 @@ class HostKernel(Protocol):
     def pick(self, batch: Batch) -> Ids:
         """Draw a token for each row."""
 
-    def score(
-        self, batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False
-    ) -> RowResults:
-        """Describe `tokens`, or the ones drawn if it is None, and list the `top` likeliest.
-
-        `raw_logprob` is defined only if `raw` asks for it, since it takes a pass of its own.
-        """
+    def score(self, batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
+        """Describe `tokens`, or the ones drawn if it is None."""
 
     def logprobs(self, batch: Batch, gates: int) -> tuple[Array, Ids]:
         """Whole rows of log-probabilities, and for each row 0 or its error code."""

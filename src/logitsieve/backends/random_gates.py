@@ -9,7 +9,7 @@ from logitsieve.chain import Floats, Ids
 from logitsieve.core.arguments import of_row
 from logitsieve.core.arrays import Array
 from logitsieve.core.batch import Batch
-from logitsieve.core.results import RowResults
+from logitsieve.core.results import Outputs, RowResults
 from logitsieve.stages.rowmath import ranking
 
 
@@ -47,11 +47,11 @@ def logprobs(kernel: HostKernel, batch: Batch) -> tuple[Array, Ids]:
 def logprobs_of(kernel: HostKernel, batch: Batch, tokens: Ids) -> tuple[Floats, Ids]:
     """One token's in each row, and the row's error code. An invalid outcome adds nothing."""
     if not _is_mixture(batch):
-        scores = kernel.score(batch, 0, tokens, 0)
+        scores = kernel.score(batch, tokens, 0, Outputs())
         return scores.logprob, scores.token
     total, error_codes = np.full(batch.size, -np.inf), np.zeros(batch.size, np.int64)
     for gates, log_weights in _outcomes(batch):
-        part = kernel.score(batch, 0, tokens, gates)
+        part = kernel.score(batch, tokens, gates, Outputs())
         total = np.logaddexp(total, np.where(part.token < 0, -np.inf, part.logprob) + log_weights)
         error_codes = np.where(
             (error_codes >= 0) & (log_weights > -np.inf), part.token, error_codes
@@ -59,11 +59,11 @@ def logprobs_of(kernel: HostKernel, batch: Batch, tokens: Ids) -> tuple[Floats, 
     return np.minimum(total, 0.0), error_codes
 
 
-def draw(kernel: HostKernel, batch: Batch, top: int) -> RowResults:
+def draw(kernel: HostKernel, batch: Batch, outputs: Outputs) -> RowResults:
     """Draw on the outcome that the gates choose, and report probabilities under all outcomes."""
     if not _is_mixture(batch):
-        return kernel.score(batch, top, None, RANDOM_GATES, raw=True)
-    scores = kernel.score(batch, 0, None, RANDOM_GATES, raw=True)
+        return kernel.score(batch, None, RANDOM_GATES, outputs)
+    scores, top = kernel.score(batch, None, RANDOM_GATES, outputs._replace(top=0)), outputs.top
     scores = scores._replace(logprob=logprobs_of(kernel, batch, np.maximum(scores.token, 0))[0])
     if not top:
         return scores

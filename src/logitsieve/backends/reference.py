@@ -12,7 +12,7 @@ from logitsieve.core.arguments import of_row
 from logitsieve.core.arrays import Array, widen
 from logitsieve.core.batch import Batch
 from logitsieve.core.errors import ErrorCode, error_token
-from logitsieve.core.results import RowResults
+from logitsieve.core.results import Outputs, RowResults
 from logitsieve.plan import PlannedStage
 from logitsieve.stages.rowmath import log_softmax, ranking, softmax
 
@@ -102,12 +102,21 @@ def _apply(planned: PlannedStage, logits: Floats, context: Context) -> Floats:
 
 
 def pick(batch: Batch) -> Ids:
-    return score(batch, 0, None, RANDOM_GATES).token
+    return score(batch, None, RANDOM_GATES, Outputs()).token
 
 
-def score(batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False) -> RowResults:
-    scores = RowResults.blank(batch, top)
-    for index in range(batch.size):
+def score(batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
+    size, top = batch.size, outputs.top
+    scores = RowResults(
+        np.zeros(size, np.int64),
+        np.full(size, -np.inf),
+        np.full(size, -np.inf),
+        np.full((size, top), -1, np.int64),
+        np.full((size, top), -np.inf),
+        list(batch.state or [()] * size),
+        [None for _ in range(size * outputs.kept)],
+    )
+    for index in range(size):
         row, watched = batch.row(index), {}
         try:
             for step in trace(row, gates):
@@ -117,18 +126,20 @@ def score(batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = Fa
         except InvalidRowError as invalid:
             scores.token[index] = invalid.token
             continue
-        final = step.after
-        token = (
-            stream.gumbel_max(softmax(final), *_counters(row)) if tokens is None else tokens[index]
-        )
-        logprobs = log_softmax(final)
+        final, raw = step.after, widen(row.logits[0])
+        logprobs, counters = log_softmax(final), _counters(row)
+        token = stream.gumbel_max(softmax(final), *counters) if tokens is None else tokens[index]
         scores.token[index], scores.logprob[index] = token, logprobs[token]
-        if raw:
-            scores.raw_logprob[index] = log_softmax(widen(row.logits[0]))[token]
-        for slot, logits in watched.items():
-            scores.learned[index, slot] = log_softmax(logits)[token]
+        if outputs.raw:
+            scores.raw_logprob[index] = log_softmax(raw)[token]
+        if watched and final[token] > -np.inf:
+            learned = {slot: float(log_softmax(x)[token]) for slot, x in watched.items()}
+            scores.state[index] = row.plans[0].next_state(scores.state[index], learned)
+        count = np.count_nonzero(final > -np.inf)
+        if outputs.kept and count < np.count_nonzero(raw > -np.inf):
+            scores.kept[index] = np.flatnonzero(final > -np.inf).astype(np.int32)
         if top:
-            best = ranking(final)[: min(top, np.count_nonzero(final > -np.inf))]
+            best = ranking(final)[: min(top, count)]
             scores.top_tokens[index, : len(best)] = best
             scores.top_logprobs[index, : len(best)] = logprobs[best]
     return scores

@@ -1,7 +1,7 @@
-"""One row, a plain chain and a plain seed: the commonest calls, with the least Python.
+"""One row and a plain seed: the commonest calls, with the least Python.
 
-At batch 1, setting up a `Batch` costs as much as reading the logits. These give the same results
-without one. They give up on anything unusual or wrong, which the general path then handles.
+At batch 1, setting up a `Batch` costs as much as reading the logits. This gives the same results
+without one. It gives up on anything unusual or wrong, which the general path then handles.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends.cpu import KernelError, address_of, layout, run_one
-from logitsieve.core.arguments import Shape, fresh_seed
+from logitsieve.backends.cpu.backend import OneRow, address_of, run_one
+from logitsieve.core.arguments import Shape, fresh_seed, read_history
 from logitsieve.core.arrays import (
     BFLOAT16,
     FLOAT16,
@@ -22,8 +22,9 @@ from logitsieve.core.arrays import (
     like_input,
     read_logits,
 )
-from logitsieve.core.results import Draw
-from logitsieve.plan import Plan, plan_for
+from logitsieve.core.request import NOTHING
+from logitsieve.core.results import Draw, Outputs
+from logitsieve.plan import Plan, State, plan_for
 from logitsieve.support.limits import MAX_VOCABULARY
 
 FAST = ("auto", "cpu")
@@ -31,86 +32,92 @@ FAST = ("auto", "cpu")
 _HOST = "cpu"
 _WORDS = (np.dtype(np.int32), np.dtype(np.uint32))
 _TWO_SINGLES = struct.Struct("2f")
+_STATE_ONLY = Outputs()
 
-_Outcome = tuple[int, Any, Shape, np.dtype[Any], Any]
 
+def try_row(
+    logits: Any, chain: Any, seed: Any, step: Any, mask: Any, prompt: Any, generated: Any,
+    outputs: Outputs | None, state: State | None = None, largest_id: int | None = None,
+) -> tuple[Any, int, Shape, State | None] | None:  # fmt: skip
+    """What `sample` returns, or with `outputs` `draw`; the token, the logits' shape and the state.
 
-def try_pick(
-    logits: Any, chain: Any, seed: Any, step: Any, largest_id: int = -1, mask: Any = None
-) -> tuple[int, Any, Shape] | None:
-    """The token, the same as the caller's kind, and the logits' shape; or None."""
-    if not (done := _run(logits, chain, seed, step, largest_id, mask, layout.SAMPLE, 0)):
+    A `Sampler` gives its `state`, and the `largest_id` of its history, which then needs no check.
+    """
+    plan = plan_for(chain) if type(chain) is str else getattr(chain, "_plan", chain)
+    # The general path encodes a plan once it knows that the kernel loads and can run it.
+    if type(plan) is not Plan or "cpu" not in plan.encoded or plan.needs_negative:
         return None
-    token, _, shape, _, device = done
-    if len(shape) == 2:
-        return token, _given(np.array([token]), device), shape
-    return token, token if device is None else _given(np.array(token), device), shape
-
-
-def try_draw(
-    logits: Any, chain: Any, seed: Any, step: Any, top: Any, largest_id: int = -1, mask: Any = None
-) -> tuple[int, Draw, Shape] | None:
-    """The same with a `Draw`."""
-    if type(top) is not int or top < 0:
+    if (outputs and plan.is_mixture and not outputs.kept) or not (row := _row_of(logits, mask)):
         return None
-    if not (done := _run(logits, chain, seed, step, largest_id, mask, layout.SCORE_AND_RAW, top)):
+    address, size, dtype, words, shape, device, _ = row
+    if plan.largest_id >= size or (largest_id or 0) >= size:
         return None
-    token, out, shape, dtype, device = done
-    logprob, raw = out.item(layout.LOGPROB), out.item(layout.RAW_LOGPROB)
-    if logprob + raw < -1e38:  # It may not fit in float32.
-        return None
-    is_flat, fields = len(shape) == 1, []
-    if top:
-        middle = (layout.LEARNED + len(out)) // 2
-        fields = [out[layout.LEARNED : middle].view(np.int64), out[middle:].astype(dtype)]
-    if is_flat and device is None:
-        if dtype is FLOAT32:
-            logprob, raw = _TWO_SINGLES.unpack(_TWO_SINGLES.pack(logprob, raw))
-        return token, Draw(token, logprob, raw, (), *fields), shape
-    fields = [np.array(token), np.array(logprob, dtype), np.array(raw, dtype), *fields]
-    ids, logprobs, raws, *best = [_given(one if is_flat else one[None], device) for one in fields]
-    return token, Draw(ids, logprobs, raws, () if is_flat else [()], *best), shape
-
-
-def _run(
-    logits: Any, chain: Any, seed: Any, step: Any, largest_id: int, mask: Any, mode: int, top: int
-) -> _Outcome | None:
-    """The token, the kernel's other output, the logits' shape, and the results' type and device."""
-    plan = plan_for(chain) if type(chain) is str else getattr(chain, "_plan", None)
-    if type(plan) is not Plan or not plan.is_plain or (plan.is_mixture and mode != layout.SAMPLE):
-        return None
-    seed = fresh_seed() if seed is None else seed
+    if is_unchecked := largest_id is None and not prompt is generated is NOTHING:
+        try:
+            prompt = read_history("prompt", prompt, None)
+            generated = read_history("generated", generated, None)
+        except (TypeError, ValueError):
+            return None
+        if type(prompt) is list or type(generated) is list:
+            return None
+    seed, step = fresh_seed() if seed is None else seed, len(generated) if step is None else step
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**32):
         return None
+
+    token, scores = run_one(
+        address, size, dtype, words, plan, seed, step, prompt, generated, is_unchecked,
+        state or plan.initial_state, outputs or (_STATE_ONLY if state else None),
+    )  # fmt: skip
+    if token < 0 or (scores and scores.logprob + scores.raw_logprob < -1e38):  # Beyond float32.
+        return None
+    if scores and outputs:
+        return _draw(token, scores, outputs, shape, dtype, device), token, shape, scores.state
+    result = token
+    if len(shape) == 2 or device is not None:
+        result = _given(np.array([token] if len(shape) == 2 else token), device)
+    return result, token, shape, scores and scores.state
+
+
+def _row_of(logits: Any, mask: Any) -> tuple[Any, ...] | None:
+    """The row's address, length and type; the mask's address; the shape, device and memory."""
     shape: Any = getattr(logits, "shape", ())
     if not (len(shape) == 1 or (len(shape) == 2 and shape[0] == 1)):
         return None
-    if not (largest_id < (size := shape[-1]) <= MAX_VOCABULARY and size > plan.largest_id and size):
+    if not 0 < (size := shape[-1]) <= MAX_VOCABULARY:
         return None
-
-    if type(logits) is not np.ndarray and (found := _plain_tensor(logits)):
-        (row, dtype), device, shape = found, _HOST, tuple(shape)
+    device = None
+    if type(logits) is np.ndarray and logits.dtype is FLOAT32 and logits.flags.carray:
+        address, dtype = address_of(logits), FLOAT32
+    elif found := _plain_tensor(logits):
+        (address, dtype), device, shape = found, _HOST, tuple(shape)
         if dtype in _WORDS:
             return None
     elif getattr(logits, "is_cuda", False):
         return None
     else:
-        array, device = read_logits(logits)
-        row, dtype, shape = address_of(array), array.dtype, array.shape
+        logits, device = read_logits(logits)
+        address, dtype, shape = address_of(logits), logits.dtype, logits.shape
     words = 0
     if mask is not None and not (words := _packed_mask(mask, -(-size // 32))):
         return None
+    return address, size, dtype, words, shape, device, logits
 
-    result_type = FLOAT64 if dtype.itemsize == 8 else FLOAT32
-    out, address = None, 0
-    if mode != layout.SAMPLE:
-        out = np.empty(layout.LEARNED + 2 * (top := min(top, size)))
-        address = address_of(out)
-    try:
-        token = run_one(row, size, dtype, plan, seed, step, words, mode, address, top)
-    except KernelError:
-        return None
-    return (token, out, shape, result_type, device) if token >= 0 else None
+
+def _draw(
+    token: int, scores: OneRow, outputs: Outputs, shape: Shape, dtype: np.dtype[Any], device: Any
+) -> Draw:
+    logprob, raw_logprob, state, kept, best = scores
+    dtype, is_flat = FLOAT64 if dtype.itemsize == 8 else FLOAT32, len(shape) == 1
+    top = [] if best is None else [best[0].view(np.int64), best[1].astype(dtype)]
+    if is_flat and device is None:
+        if dtype is FLOAT32:
+            logprob, raw_logprob = _TWO_SINGLES.unpack(_TWO_SINGLES.pack(logprob, raw_logprob))
+        return Draw(token, logprob, raw_logprob if outputs.raw else None, state, *top, kept=kept)  # type: ignore[misc]
+    arrays = [np.array(token), np.array(logprob, dtype), np.array(raw_logprob, dtype), *top]
+    ids, logprobs, raws, *top = [_given(one if is_flat else one[None], device) for one in arrays]
+    sets = None if kept is None else _given(kept, device)
+    states, sets = (state, sets) if is_flat else ([state], [sets] if outputs.kept else None)
+    return Draw(ids, logprobs, raws if outputs.raw else None, states, *top, kept=sets)  # type: ignore[misc]
 
 
 def _plain_tensor(value: Any) -> tuple[int, np.dtype[Any]] | None:

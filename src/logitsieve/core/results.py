@@ -1,13 +1,12 @@
 """Turns what a backend gives into what the caller gets."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitsieve.chain import Floats, Ids
-from logitsieve.core.arguments import State, of_row
+from logitsieve.core.arguments import State
 from logitsieve.core.arrays import Array, like_input, narrow
 from logitsieve.core.batch import Batch
 from logitsieve.core.errors import error_for_token
@@ -28,7 +27,7 @@ class Draw(Versioned):
         logprob: The token's log-probability after the mask and the chain, as `logprobs` gives it.
             With `kept=True` it is as `score` gives it with `kept`: an `XTC` that acts on only some
             steps then counts as it acted in this draw, here and in the `top_` fields.
-        raw_logprob: The token's log-probability under the model alone.
+        raw_logprob: The token's log-probability under the model alone, or None with `raw=False`.
         state: A tuple with a number for each feedback stage; for a batch, a list of such tuples.
         top_tokens: With `top=n`, the ids of the `min(n, V)` likeliest tokens after the chain, best
             first, padded with -1 if fewer are left. Otherwise None.
@@ -47,28 +46,32 @@ class Draw(Versioned):
     kept: Any = None
 
 
+class Outputs(NamedTuple):
+    """What is wanted of a draw, besides the token, its log-probability and the next state."""
+
+    top: int = 0
+    raw: bool = False
+    kept: bool = False
+
+
 class RowResults(NamedTuple):
-    """A token for each row and what is known of it. Only `token` is defined for a invalid row."""
+    """A token for each row and what is known of it. An invalid row has an error for its token."""
 
     token: Ids
     logprob: Floats
     raw_logprob: Floats
-    learned: Floats
-    """The token's log-probability at each feedback stage."""
     top_tokens: Ids
     top_logprobs: Floats
+    state: list[State]
+    """It has not moved if the row is invalid, or if the chain removed its token."""
+    kept: list[Array | None]
+    """It is empty unless it was asked for."""
 
     @classmethod
-    def blank(cls, batch: Batch, top: int) -> "RowResults":
-        rows, slots = batch.size, max((len(plan.initial_state) for plan in batch.plans), default=0)
-        return cls(
-            np.zeros(rows, np.int64),
-            np.full(rows, -np.inf),
-            np.full(rows, -np.inf),
-            np.full((rows, slots), -np.inf),
-            np.full((rows, top), -1, np.int64),
-            np.full((rows, top), -np.inf),
-        )
+    def joined(cls, parts: list["RowResults"]) -> "RowResults":
+        *tables, states, kept = zip(*parts, strict=True)
+        lists = ([item for part in column for item in part] for column in (states, kept))
+        return cls._make([*map(np.concatenate, tables), *lists])
 
 
 def wants_flags(on_invalid: str) -> bool:
@@ -98,24 +101,17 @@ def shaped(batch: Batch, values: Array) -> Any:
     return like_input(np.ascontiguousarray(values).reshape(shape), batch.device)
 
 
-def next_states(batch: Batch, tokens: Ids, scores: RowResults) -> list[State]:
-    """Move each row's state, unless the row has no token or the chain removed its token."""
-    if batch.state is None:
-        return [()] * batch.size
-    states = []
-    rows = zip(
-        batch.state, tokens.tolist(), scores.logprob.tolist(), scores.learned.tolist(), strict=True
-    )
-    for row, (state, token, logprob, learned) in enumerate(rows):
-        if token >= 0 and logprob > -math.inf:
-            state = of_row(batch.plan, row).next_state(state, learned)
-        states.append(state)
-    return states
+def next_states(batch: Batch, scores: RowResults) -> list[State]:
+    for row in batch.invalid_rows if batch.state else ():
+        scores.state[row] = batch.state[row]  # type: ignore[index]
+    return scores.state
 
 
-def make_draw(
-    batch: Batch, tokens: Ids, scores: RowResults, states: list[State], kept: Any
-) -> Draw:
+def make_draw(batch: Batch, tokens: Ids, scores: RowResults, outputs: Outputs) -> Draw:
+    states, kept = next_states(batch, scores), []
+    for token, ids in zip(tokens.tolist(), scores.kept, strict=False):
+        ids = np.empty(0, np.int32) if token < 0 else ids
+        kept.append(None if ids is None else like_input(ids, batch.device))
     flagged = tokens < 0
 
     def numbers(values: Array) -> Any:
@@ -130,9 +126,9 @@ def make_draw(
     return Draw(
         shaped(batch, tokens),
         numbers(scores.logprob),
-        numbers(scores.raw_logprob),
+        numbers(scores.raw_logprob) if outputs.raw else None,
         states if batch.shape else states[0],
         top_tokens,
         top_logprobs,
-        kept if batch.shape or kept is None else kept[0],
+        (kept if batch.shape else kept[0]) if outputs.kept else None,
     )

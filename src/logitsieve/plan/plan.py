@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from logitsieve.chain import Chain
@@ -49,8 +49,6 @@ class Plan:
         self.counted = {op.sees_prompt for op in ops if _counts_whole_history(op)}
         """Which whole histories it counts the tokens of: True with the prompt, False without."""
         self.rejection_top_p, self.final_temperature = _find_rejection_top_p(self.program)
-        self.is_plain = not (self.reads_history or self.initial_state or self.needs_negative)
-        """Whether a draw needs nothing but the logits and the noise."""
         self.encoded: dict[str, Any] = {}
         """Each backend's own layout of the program."""
 
@@ -73,7 +71,7 @@ class Plan:
             if chance := math.prod(p if is_so else 1 - p for p, is_so in pairs):
                 yield chance, self.with_gates(is_open)
 
-    def next_state(self, state: State, logprobs: Sequence[float]) -> State:
+    def next_state(self, state: State, logprobs: Sequence[float] | Mapping[int, float]) -> State:
         """`logprobs` has the token's log-probability at each feedback stage, by slot."""
         after = list(state)
         for one in self.stateful:

@@ -1,23 +1,25 @@
 """Describes a batch to the kernel as a table of jobs, and reads the results back."""
 
 import functools
+import math
 import struct
 from ctypes import POINTER, c_int64, cast
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitsieve.backends.cpu import layout, thread_pool
 from logitsieve.backends.cpu.encoding import address_of_program
-from logitsieve.backends.cpu.loading import loaded_kernel
+from logitsieve.backends.cpu.loading import KernelError, loaded_kernel
 from logitsieve.backends.cpu.workspace import enlarge, workspace_for
 from logitsieve.backends.protocol import RANDOM_GATES
 from logitsieve.chain import Ids
+from logitsieve.core.arguments import of_row
 from logitsieve.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
 from logitsieve.core.batch import Batch
 from logitsieve.core.history import KnownCounts
-from logitsieve.core.results import RowResults
-from logitsieve.plan import Plan
+from logitsieve.core.results import Outputs, RowResults
+from logitsieve.plan import Plan, State
 
 _FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
     FLOAT32: (layout.NATIVE, FLOAT32),
@@ -27,10 +29,6 @@ _FORMATS: dict[np.dtype[Any], tuple[int, np.dtype[Any]]] = {
 }
 _HEADER, _COLUMNS = len(layout.BatchHeader.names()), len(layout.RowJob.names())
 _ONE_JOB = struct.Struct(f"{_HEADER}q2qQ{_COLUMNS - 3}q")  # The seed alone can pass 2**63.
-_PLAIN_FIELDS = {"token": "q", "program": "q", "seed": "Q", "step": "q", "mask": "q", "out": "q"}
-_PLAIN_JOB = struct.Struct(
-    f"{_HEADER}q" + "".join(_PLAIN_FIELDS.get(name, "8x") for name in layout.RowJob.names())
-)
 _ANY_ROW = c_int64(layout.DONE)
 _FIRST_FIELDS = cast(object.__basicsize__, POINTER(c_int64))
 """At an object's address in words: the first field after its header."""
@@ -48,35 +46,80 @@ def pick(batch: Batch) -> Ids:
     return _run(batch, layout.SAMPLE, RANDOM_GATES)
 
 
+class OneRow(NamedTuple):
+    """`RowResults` for one row, in plain numbers."""
+
+    logprob: float
+    raw_logprob: float
+    state: State
+    kept: Array | None
+    top: Array | None
+    """The bits of the top tokens' ids in one row, and their log-probabilities in another."""
+
+
 def run_one(
-    row: int, size: int, dtype: np.dtype[Any], plan: Plan, seed: int, step: int, mask: int,
-    mode: int = layout.SAMPLE, out: int = 0, top: int = 0,
-) -> int:  # fmt: skip
-    """Run a plain plan on one row, given addresses. A negative result means: take the long way."""
+    row: int, size: int, dtype: np.dtype[Any], mask: int, plan: Plan, seed: int, step: int,
+    prompt: Any, generated: Any, checks_ids: bool, state: State, outputs: Outputs | None,
+) -> tuple[int, OneRow | None]:  # fmt: skip
+    """Draw from a row, given its address and its mask's. A negative token means that it failed."""
     storage, precision = _FORMATS[dtype]
-    workspace = workspace_for(size, precision)
-    _PLAIN_JOB.pack_into(
+    try:
+        workspace = workspace_for(size, precision)
+    except KernelError:
+        return layout.DRAW, None
+    mode, top, state_at, out_at, kept_at, slots = layout.SAMPLE, 0, 0, 0, 0, len(state)
+    if slots:
+        state_at = address_of(_held := np.array(state))
+    if outputs:
+        mode, top = layout.SCORE_AND_RAW if outputs.raw else layout.SCORE, min(outputs.top, size)
+        out_at = address_of(out := np.zeros(layout.LEARNED + slots + 2 * top))
+        kept_at = address_of(workspace.kept) if outputs.kept else 0
+    prompt_length, generated_length = len(prompt), len(generated)
+    _ONE_JOB.pack_into(
         workspace.table, 0,
-        0, 1, row, 0, size, storage, mode, RANDOM_GATES, top, 0,
-        layout.DRAW, address_of_program(plan), seed, step, mask, out,
+        0, 1, row, 0, size, storage, mode, RANDOM_GATES, top, slots, checks_ids,
+        layout.DRAW, plan.encoded["cpu"].address, seed, step, 0,
+        prompt_length and address_of(prompt), prompt_length,
+        generated_length and address_of(generated), generated_length,
+        0, state_at, mask, 0, 0, out_at, kept_at,
     )  # fmt: skip
     workspace.run(workspace.table_address, workspace.address, _ANY_ROW)
-    return workspace.table[_HEADER]  # Still DRAW, if the workspace was too small.
+    token = workspace.table[_HEADER]  # Still DRAW, if the workspace was too small.
+    if token < 0 or not outputs:
+        return token, None
+    logprob, raw_logprob, *learned = out[: layout.LEARNED + slots].tolist()
+    kept = _kept_ids(workspace.kept, token) if kept_at else None
+    best = out[-2 * top :].reshape(2, top) if top else None
+    return token, OneRow(
+        logprob, raw_logprob, state and plan.next_state(state, learned), kept, best
+    )
 
 
-def score(batch: Batch, top: int, tokens: Ids | None, gates: int, raw: bool = False) -> RowResults:
-    slots = max(len(plan.initial_state) for plan in batch.plans)
+def score(batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
+    slots, top = max(len(plan.initial_state) for plan in batch.plans), outputs.top
     first_top = layout.LEARNED + slots
     out = np.empty((batch.size, first_top + 2 * top))
     out.fill(-np.inf)
-    tokens = _run(
-        batch, layout.SCORE_AND_RAW if raw else layout.SCORE, gates, out, tokens, top, slots
-    )
+    # Only the pages that the kernel writes to take any memory.
+    room = np.empty((batch.size, batch.vocabulary + 1), np.int32) if outputs.kept else None
+    mode = layout.SCORE_AND_RAW if outputs.raw else layout.SCORE
+    tokens = _run(batch, mode, gates, out, tokens, top, slots, room)
+    states = list(batch.state or [()] * batch.size)
+    for row, numbers in enumerate(out[:, :first_top].tolist() if slots else ()):
+        if tokens[row] >= 0 and numbers[layout.LOGPROB] > -math.inf:
+            states[row] = of_row(batch.plan, row).next_state(states[row], numbers[layout.LEARNED :])
+    kept = [] if room is None else [_kept_ids(*pair) for pair in zip(room, tokens, strict=True)]
     ids, values = out.view(np.int64)[:, first_top : first_top + top], out[:, first_top + top :]
-    learned = out[:, layout.LEARNED : first_top]
-    return RowResults(
-        tokens, out[:, layout.LOGPROB], out[:, layout.RAW_LOGPROB], learned, ids, values
-    )
+    logprob, raw_logprob = out[:, layout.LOGPROB], out[:, layout.RAW_LOGPROB]
+    return RowResults(tokens, logprob, raw_logprob, ids, values, states, kept)
+
+
+def _kept_ids(room: Array, token: int) -> Array | None:
+    if token < 0 or (count := room.item(0)) == layout.ALL_KEPT:
+        return None
+    ids = room[1 : 1 + count].copy()
+    ids.sort()
+    return ids
 
 
 def logprobs(batch: Batch, gates: int) -> tuple[Array, Ids]:
@@ -98,12 +141,13 @@ def _run(
     tokens: Ids | None = None,
     top: int = 0,
     slots: int = 0,
+    kept: Array | None = None,
 ) -> Ids:
     storage, precision = _FORMATS[batch.logits.dtype]
     rows, plan = batch.size, batch.plan
-    held: list[Any] = [batch, out]  # All that the table points into.
+    held: list[Any] = [batch, out, kept]  # All that the table points into.
     logits = address_of(batch.logits), batch.logits.strides[0], batch.vocabulary, storage
-    header = (0, rows, *logits, mode, gates, top, slots)
+    header = (0, rows, *logits, mode, gates, top, slots, False)
     columns = (
         layout.DRAW if tokens is None else tokens if rows > 1 else tokens.item(),
         list(map(address_of_program, plan)) if isinstance(plan, list) else address_of_program(plan),
@@ -116,6 +160,7 @@ def _run(
         0 if batch.negative is None else _row_addresses(batch.negative),
         0 if batch.negative is None else _FORMATS[batch.negative.dtype][0],
         0 if out is None else _row_addresses(out),
+        0 if kept is None else _row_addresses(kept),
     )
     table = np.empty(_HEADER + rows * _COLUMNS, np.int64)
     if rows > 1:

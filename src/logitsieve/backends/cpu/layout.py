@@ -6,7 +6,7 @@ from logitsieve.backends.cpu.structs import Doubles, Int32s, Int64s, RawLogits, 
 NATIVE, FP16, BF16 = 0, 1, 2  # As the working precision; as float16; as bfloat16.
 
 # What a call wants for each row.
-SAMPLE, SCORE, SCORE_AND_RAW, LOGPROBS, PROBS = 0, 1, 2, 3, 4
+SAMPLE, SCORE, SCORE_AND_RAW, LOGPROBS, PROBS, LOGITS = range(6)
 
 # Where a feedback op wants the token's probability taken.
 BEFORE, AFTER = 0, 1
@@ -16,6 +16,9 @@ DRAW = -1
 
 UNOPENED = 0
 """As a block's address: it has yet to be widened or masked, and only its maximum is known."""
+
+ALL_KEPT = -1
+"""As a number of survivors: they are all the tokens that the logits had."""
 
 DONE = -1
 """As the row to start from: take the next free one. As the kernel's result: no rows are left."""
@@ -86,6 +89,8 @@ class RowJob(Struct):
     negative: int
     negative_storage: int
     out: int
+    kept: Int32s
+    """If not null: room for the number of survivors, and then for their ids in no order."""
 
 
 class BatchHeader(Struct):
@@ -104,6 +109,8 @@ class BatchHeader(Struct):
     gates: int
     top: int
     slots: int
+    checks_ids: int
+    """Whether the histories may hold an id outside the vocabulary."""
 
 
 class Row(Struct):
@@ -116,6 +123,8 @@ class Row(Struct):
     """The lowest finite raw logit."""
     overflowed: int
     """Set when a list outgrows `capacity`. The row is then run again with more."""
+    reports_logits: int
+    """Whether the logits are the result, so that no op may shift or round them."""
 
     blocks: int
     block_addresses: Int64s

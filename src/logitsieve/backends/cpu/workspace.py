@@ -1,5 +1,6 @@
 """A thread's scratch memory, laid out as a `Row` and the arrays that it points to."""
 
+import functools
 import struct
 import threading
 from ctypes import c_int64
@@ -9,6 +10,7 @@ import numpy as np
 
 from logitsieve.backends.cpu.layout import CALL_BYTES, JOB_BYTES, Row
 from logitsieve.backends.cpu.loading import loaded_kernel
+from logitsieve.core.arrays import Array
 from logitsieve.stream import BLOCK
 from logitsieve.support.limits import MAX_STAGES
 
@@ -71,6 +73,11 @@ class Workspace:
         # The table of a call with one row, which is not worth making anew each time.
         table = np.empty((CALL_BYTES + JOB_BYTES) // 8, np.int64)
         self.table, self.table_address = table.data, c_int64(table.ctypes.data)
+
+    @functools.cached_property
+    def kept(self) -> Array:
+        """Room for the survivors of a call with one row."""
+        return np.empty(self.vocabulary + 1, np.int32)
 
 
 class _Local(threading.local):

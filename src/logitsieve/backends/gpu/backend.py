@@ -16,7 +16,7 @@ from logitsieve.chain import Ids
 from logitsieve.core.arguments import read_plans
 from logitsieve.core.arrays import Array, check_tensor, to_numpy
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw
+from logitsieve.core.results import Draw, Outputs
 
 
 def self_test_failure(request: Request) -> str | None:
@@ -34,9 +34,9 @@ def sample(request: Request) -> Any:
         return _call(request, device).sample()
 
 
-def draw(request: Request, top: int, kept: bool = False) -> Draw:
+def draw(request: Request, outputs: Outputs) -> Draw:
     with transfer.launching_on(device := device_for(request.logits)):
-        return _call(request, device).draw(top, kept)
+        return _call(request, device).draw(outputs)
 
 
 def advance(request: Request, given: Ids | None) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from logitsieve.backends.gpu.survivors import outcome_logprobs, survivors
 from logitsieve.core.arguments import of_row
 from logitsieve.core.device_state import DeviceState
 from logitsieve.core.errors import ErrorCode, error_for_token
-from logitsieve.core.results import Draw
+from logitsieve.core.results import Draw, Outputs
 from logitsieve.plan import Plan
 
 
@@ -60,12 +60,12 @@ class DeviceCall:
         results = self._checked(launch(self.rows, self.arguments, ROWS), always=True)
         return self.rows.narrowed(results.logprobs)
 
-    def draw(self, top: int, kept: bool = False) -> Draw:
-        rows, top = self.rows, min(top, self.vocabulary)
+    def draw(self, outputs: Outputs) -> Draw:
+        rows, top = self.rows, min(outputs.top, self.vocabulary)
         results = self._checked(launch(rows, self.arguments, DRAW, top))
         state, sets = self._state(results) if self.plan else None, None
         best = (results.top_tokens, results.logprobs[:, 2:]) if top else None
-        if kept:
+        if outputs.kept:
             outcome = outcome_logprobs(rows, self.plan, self.arguments)
             sets = survivors(rows, outcome, results.tokens)
             if (mixed := self._mixed_rows(results)) is not None:
@@ -78,7 +78,7 @@ class DeviceCall:
         return Draw(
             rows.shaped(results.tokens),
             rows.shaped(logprobs[:, 0]),
-            rows.shaped(logprobs[:, 1]),
+            rows.shaped(logprobs[:, 1]) if outputs.raw else None,
             state,
             None if best is None else rows.shaped(best[0]),
             None if best is None else rows.shaped(rows.narrowed(best[1])),

@@ -19,7 +19,7 @@ from logitsieve.chain import Ids
 from logitsieve.core import arguments
 from logitsieve.core.arguments import State
 from logitsieve.core.arrays import Array, is_tensor, to_numpy
-from logitsieve.core.results import Draw
+from logitsieve.core.results import Draw, Outputs
 from logitsieve.plan import Plan
 from logitsieve.stages.edit import NO_NEGATIVE
 
@@ -111,7 +111,7 @@ class PreparedBuffers:
 
     def draw(self, logits: Any, slots: Any, mask: Any, negative: Any) -> Draw:
         with transfer.launching_on(self._device):
-            return self._call(logits, slots, mask, negative).draw(top=0)
+            return self._call(logits, slots, mask, negative).draw(Outputs(raw=True))
 
     def _plan_of(self, row: int) -> Plan:
         if (plan := self._plans[row]) is None:

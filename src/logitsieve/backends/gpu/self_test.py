@@ -13,7 +13,7 @@ from logitsieve.backends.gpu.device_call import DeviceCall
 from logitsieve.backends.gpu.device_logits import DeviceLogits
 from logitsieve.backends.gpu.launch_arguments import launch_arguments
 from logitsieve.core.request import Request
-from logitsieve.core.results import Draw
+from logitsieve.core.results import Draw, Outputs
 from logitsieve.plan import plan_for
 
 _REAL_SIZES, _USUAL_SIZE = range(30_000, 2**19 + 1), 151_936
@@ -27,6 +27,7 @@ _CHAINS = [
     "Temperature(1.2)",
     "TopP(0.5)",
 ]
+_OUTPUTS = Outputs(top=2, raw=True)
 _TOLERANCE = 1e-3
 _NO_MEMORY = re.compile("out.of.memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
 """Triton, and torch outside its allocator, report the driver's error as a `RuntimeError`."""
@@ -55,7 +56,7 @@ def _try(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
     logits, mask = _awkward_rows(size)
     logits, prompt = logits.to(dtype), [0, 7, size - 1, 7]
     given = Request(logits, _CHAINS, "reference", True, mask, seed=7, step=3, prompt=prompt)
-    expected = host.draw(given, 2)
+    expected = host.draw(given, _OUTPUTS)
     with transfer.launching_on(device):
         if transfer.is_capturing(device):
             raise RuntimeError("make the same call once before you capture it in a CUDA graph")
@@ -64,7 +65,7 @@ def _try(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
             plans = list(map(plan_for, _CHAINS))
             call = DeviceCall(rows, plans, launch_arguments(rows, plans, given), flag=True)
             # The first launch goes through Triton's dispatch, and the second does not.
-            differing = _difference(expected, call.draw(2), call.sample())
+            differing = _difference(expected, call.draw(_OUTPUTS), call.sample())
         except (torch.OutOfMemoryError, MemoryError):
             raise  # That says nothing of the kernels, and may pass.
         except Exception as error:

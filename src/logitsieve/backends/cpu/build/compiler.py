@@ -1,9 +1,5 @@
-"""Writes an object file for each level. Numba's slow front end runs once for all of them.
+"""Writes an object file for each level. Numba's slow front end runs once for all of them."""
 
-Usage: python -m logitsieve.backends.cpu.build.compiler PRECISION PLATFORM
-"""
-
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +70,7 @@ def object_code(scalar: Any, triple: str, level: Level) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-if __name__ == "__main__":
-    code, target = scalar_code(sys.argv[1]), TARGETS[sys.argv[2]]
+def write_objects(precision: str, platform: str) -> None:
+    code, target = scalar_code(precision), TARGETS[platform]
     for level in target.levels:
         Path(f"{level.name}.o").write_bytes(object_code(code, target.triple, level))

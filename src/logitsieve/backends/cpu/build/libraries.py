@@ -12,6 +12,14 @@ from logitsieve.backends.cpu.build.linker import link_command
 from logitsieve.backends.cpu.loading import LIBRARIES, PRECISIONS, KernelError, library_name
 from logitsieve.backends.cpu.targets import TARGETS
 
+# PYTHONPATH would not do: pip's build isolation drops the folder of an earlier editable install.
+_COMPILE = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from logitsieve.backends.cpu.build.compiler import write_objects
+write_objects(*sys.argv[2:])
+"""
+
 
 def build_libraries(platform: str, folder: Path = LIBRARIES, portable: bool = False) -> list[Path]:
     """Build those that the folder lacks, remove its stale ones, and give their paths."""
@@ -23,8 +31,8 @@ def build_libraries(platform: str, folder: Path = LIBRARIES, portable: bool = Fa
         for module in ["numba", *{"ziglang"}.intersection(link)]:
             if importlib.util.find_spec(module) is None:
                 raise KernelError(
-                    f"building the kernel needs {module}. Install logitsieve again, which builds "
-                    f'it, or in a clone run: pip install ".[build]"{" ziglang" * ("ziglang" in link)}'
+                    f"building the kernel needs {module}, which is not installed: install "
+                    "logitsieve again, which builds the kernel with its own copy"
                 )
         folder.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor() as threads:
@@ -37,8 +45,8 @@ def build_libraries(platform: str, folder: Path = LIBRARIES, portable: bool = Fa
 def _build(precision: str, platform: str, link: list[str], path: Path) -> None:
     # Beside the library, so that it can be moved into place whole.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as scratch:
-        compiler = [sys.executable, "-m", "logitsieve.backends.cpu.build.compiler"]
-        _run([*compiler, precision, platform], scratch)
+        source = str(Path(__file__).parents[4])
+        _run([sys.executable, "-c", _COMPILE, source, precision, platform], scratch)
         objects = [f"{level.name}.o" for level in TARGETS[platform].levels]
         _run([*link, "-o", path.name, *objects, "-lm"], scratch)
         if library_name(precision, platform) != path.name:
@@ -49,8 +57,6 @@ def _build(precision: str, platform: str, link: list[str], path: Path) -> None:
 def _run(command: list[str], folder: str) -> None:
     # Numba's settings would change the code.
     variables = {name: value for name, value in os.environ.items() if name[:6] != "NUMBA_"}
-    search = [Path(__file__).parents[4], *variables.get("PYTHONPATH", "").split(os.pathsep)]
-    variables["PYTHONPATH"] = os.pathsep.join(str(Path(one).absolute()) for one in search if one)
     result = subprocess.run(command, cwd=folder, env=variables, capture_output=True)
     if result.returncode:
         said = result.stderr.decode(errors="replace").strip()[-2000:]

@@ -70,45 +70,25 @@ def scan_halves(row: Row, count: int) -> int:
 
 
 @kernel
-def scan_with_mask_or_sum(row: Row, count: int, weigh: bool) -> tuple[int, float, float]:
-    """Apply the mask to the maxima. Also returns what the row has without it: top and weight."""
-    block_addresses, maxima, mask, source, storage = (
-        row.block_addresses,
-        row.maxima,
-        row.mask,
-        row.source,
-        row.storage,
-    )
-    nans, top, total, room = 0, -INF, 0.0, row.spare
-    in_place = storage == NATIVE and not address_of(mask)
+def scan_masked(row: Row, count: int) -> tuple[int, float]:
+    """Apply the mask to the maxima. Also returns the top that the row has without it."""
+    addresses, maxima, mask = row.block_addresses, row.maxima, row.mask
+    source, storage, room, nans, top = row.source, row.storage, row.spare, 0, -INF
     for block in range(count):
         raw_logits = whole_block(source, storage, block, room)
         block_max, nan = blocks.max_and_nan(raw_logits)
-        nans |= nan
-        if block_max > top:
-            top, total = block_max, total * math.exp(top - block_max) if weigh else 0.0
-        if weigh:
-            total += blocks.whole_mass(raw_logits, top)
-        if address_of(mask):
-            block_max = packed_blocks.max_allowed(raw_logits, advance(mask, block * WORDS))
-        block_addresses[block], maxima[block] = (
-            address_of(raw_logits) if in_place else UNOPENED,
-            block_max,
-        )
-    return nans, top, total
+        nans, top = nans | nan, max(top, block_max)
+        maxima[block] = packed_blocks.max_allowed(raw_logits, advance(mask, block * WORDS))
+        addresses[block] = UNOPENED
+    return nans, top
 
 
 @never_inlined
-def summarise(row: Row, weigh: bool) -> tuple[float, float]:
-    """Start a row with every allowed token dense.
-
-    Returns the top logit before the mask, or NaN if there is one. If `weigh`, the second result is
-    the total weight before the mask.
-    """
-    whole, masked = row.vocabulary // BLOCK, address_of(row.mask) != 0
-    top, total = -INF, 0.0
-    if weigh or masked:
-        nans, top, total = scan_with_mask_or_sum(row, whole, weigh)
+def summarise(row: Row) -> float:
+    """Start a row with every allowed token dense. Returns the top logit before the mask, or NaN."""
+    whole, masked, top = row.vocabulary // BLOCK, address_of(row.mask) != 0, -INF
+    if masked:
+        nans, top = scan_masked(row, whole)
     else:
         nans = scan_native(row, whole) if row.storage == NATIVE else scan_halves(row, whole)
     for block in range(row.blocks, math.ceil(row.blocks / BLOCK) * BLOCK):
@@ -118,16 +98,10 @@ def summarise(row: Row, weigh: bool) -> tuple[float, float]:
     if whole < row.blocks:
         raw_logits = last_block(row, row.source, row.storage, move_to_scratch(row, whole))
         block_max, nan = blocks.max_and_nan(raw_logits)
-        row.maxima[whole], nans = block_max, nans | nan
-        if block_max > top:
-            top, total = block_max, total * math.exp(top - block_max)
-        if weigh:
-            total += blocks.whole_mass(raw_logits, top)
+        row.maxima[whole], nans, top = block_max, nans | nan, max(top, block_max)
         if masked:
             mask_block(row, whole, row.mask, math.ceil(row.vocabulary / WORD_BITS))
-    if not (weigh or masked):
-        top = top_raw(row)
-    return math.nan if nans else top, total
+    return math.nan if nans else top if masked else top_raw(row)
 
 
 @kernel

@@ -44,6 +44,18 @@ def max_and_nan(block: Block) -> Any:
 
 
 @on_block(float64)
+def maximum(block: Block) -> Any:
+    return largest(block)
+
+
+@on_block(int64)
+def count_from(block: Block, low: Vector) -> Any:
+    flags = ((x >= low).convert("zext", INT32) for x in block)
+    counts = functools.reduce(Vector.integer_add, flags).convert("sitofp", SINGLE)
+    return block.builder.fptosi(counts.reduce("fadd"), INT64)
+
+
+@on_block(float64)
 def max_up_to(block: Block, high: Vector) -> Any:
     return largest(x.where(x <= high, -math.inf) for x in block)
 
@@ -100,13 +112,25 @@ def mass(block: Block, low: Vector, high: Vector, top: Vector, rate: Vector) -> 
 
 
 @on_block(float64)
-def whole_mass(block: Block, top: Vector) -> Any:
-    """The sum of `exp(x - top)`. With no range to test, the least weights are raised to 1e-30."""
+def whole_mass(block: Block, top: Vector, rate: Vector, least: Vector) -> Any:
+    """`mass` with no range to test, which is quicker. Gaps under `least` are raised to it."""
 
     def step(x: Vector, total: Vector) -> tuple[Vector, ...]:
-        return (total + (x - top).max(-69.0).exp2(math.log2(math.e)),)
+        return (total + (x - top).max(least).exp2(rate),)
 
     return block.fold(step, block.filled(0.0))[0].reduce("fadd")
+
+
+@on_block(float64, float64)
+def whole_moments(block: Block, top: Vector, rate: Vector, least: Vector) -> Any:
+    """The same for the first two of `moments`."""
+
+    def step(x: Vector, total: Vector, by_gap: Vector) -> tuple[Vector, ...]:
+        gap = (x - top).max(least)
+        w = gap.exp2(rate)
+        return total + w, w.times_plus(gap, by_gap)
+
+    return [sums.reduce("fadd") for sums in block.fold(step, *[block.filled(0.0)] * 2)]
 
 
 @on_block(float64, float64, float64)

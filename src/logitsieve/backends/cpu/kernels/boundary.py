@@ -12,7 +12,7 @@ from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.reductions import count_between, mass_between
-from logitsieve.backends.cpu.kernels.row import INF, above, logit_of, top_raw
+from logitsieve.backends.cpu.kernels.row import INF, above, logit_of, round_up, top_raw
 from logitsieve.backends.cpu.layout import Row
 
 BY_RANK = INF
@@ -67,20 +67,21 @@ def measure(row: Row, goal: Goal, least: float, most: float, start: int, stop: i
 @kernel
 def level_of_maxima(row: Row, target: int) -> float:
     """A logit that the maxima of a few more than `target` blocks reach, or of all there are."""
-    level, ceiling = row.low, top_raw(row)
+    level, ceiling = INF, top_raw(row)
+    for start in range(0, row.blocks, BLOCK):
+        level = min(level, blocks.extent(advance(row.maxima, start), row.low, INF)[1])
     probe = level
     for _ in range(12):
-        count, lowest = 0, INF
+        count = 0
         for start in range(0, row.blocks, BLOCK):
-            found, least, _most = blocks.extent(advance(row.maxima, start), probe, INF)
-            count, lowest = count + found, min(lowest, least)
-        if count >= target or probe == row.low:
-            level = lowest
+            count += blocks.count_from(advance(row.maxima, start), probe)
+        if count >= target or probe == level:
+            level = probe
             if count <= target + target // 4:
                 break
         else:
             ceiling = probe
-        probe = level / 2 + ceiling / 2
+        probe = round_up(row, level / 2 + ceiling / 2)
     return logit_of(row, level)
 
 

@@ -62,7 +62,7 @@ def scale(row: Row, op: Instruction) -> bool:
         count = count_from(row, -INF)
         if count == 1:
             return True
-        total, mean_gap, _ = moments(row, top_logit(row))
+        total, mean_gap, _ = moments(row, top_logit(row), False)
         flatness = max(0.0, min((math.log(total) - mean_gap) / math.log(count), 1.0))
         temperature = op.a + (op.b - op.a) * math.pow(flatness, op.values[0])
         temperature = max(temperature, min(op.b, COLDEST))
@@ -83,7 +83,7 @@ def floor_offset(row: Row, op: Instruction, top: float, state: float) -> float:
     if op.rule == TOP_N_SIGMA:
         return -op.a * deviation(row)
     if op.rule == ETA or op.rule == P_LESS:
-        total, mean_gap, least = moments(row, top)
+        total, mean_gap, least = moments(row, top, op.rule == P_LESS)
         if op.rule == ETA:
             least = min(op.a, math.sqrt(op.a) * math.exp(mean_gap) / total)
         elif op.a and row.vocabulary > 1:
@@ -122,7 +122,7 @@ def cut(row: Row, op: Instruction, state: float) -> bool:
     elif op.rule == TOP_P or op.rule == TYPICAL:
         total = 0.0
         if op.rule == TYPICAL:
-            total, mean_gap, _ = moments(row, top)
+            total, mean_gap, _ = moments(row, top, False)
             centre = top + mean_gap
             if op.k:
                 keep_prefix(row, count_goal(centre, op.k, top), op.keep_ties)

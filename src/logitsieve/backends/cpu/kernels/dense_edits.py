@@ -13,9 +13,8 @@ from logitsieve.backends.cpu.kernels.formulas import affine, gap
 from logitsieve.backends.cpu.kernels.history_matching import instruction
 from logitsieve.backends.cpu.kernels.input_row import read_block
 from logitsieve.backends.cpu.kernels.reductions import (
-    LOG2_E,
     dense_weights,
-    least_significant,
+    input_mass,
     total_mass,
     weigh_list,
 )
@@ -52,10 +51,8 @@ SCALE = int(Kind.SCALE)
 @kernel
 def make_sparse_if_better(row: Row, rounding_shows: bool) -> None:
     """Rewrite in the list's float64 if few survive, or if a later op would show the rounding."""
-    count, must = (
-        0,
-        rounding_shows or has_smoothing(row),
-    )  # A rewrite cannot read raw logits through a Smoothing.
+    # A rewrite cannot read raw logits through a Smoothing.
+    count, must = 0, rounding_shows or has_smoothing(row)
     for block in range(0 if must else row.blocks):
         if count <= row.short and row.maxima[block] >= row.low:
             count += blocks.extent(block_of(row, block), row.low, row.high)[0]
@@ -95,15 +92,6 @@ def survey_negative(row: Row, job: RowJob) -> tuple[int, float, bool]:
 
 
 @kernel
-def negative_mass(row: Row, job: RowJob, top: float) -> float:
-    low, total = least_significant(row, top, 1.0), 0.0
-    for block in range(row.blocks):
-        raw_logits = negative_block(row, job, block)
-        total += blocks.mass(raw_logits, low, top, top, LOG2_E)
-    return total
-
-
-@kernel
 def look_ahead(job: RowJob, op: Instruction) -> tuple[float, bool]:
     """The least that the later ops can divide by, and whether any minds the logits' sign."""
     product, least, minds_sign = 1.0, 1.0, False
@@ -122,14 +110,14 @@ def guide(row: Row, op: Instruction, job: RowJob) -> int:
     error_code, other_top, some_masked = survey_negative(row, job)
     if error_code:
         return error_code
-    coldest, minds_sign = look_ahead(job, op)
+    coldest, minds_sign = (0.0, True) if row.reports_logits else look_ahead(job, op)
     make_sparse_if_better(row, coldest < COLDEST_FOR_DENSE)
     top, raw = top_logit(row), top_raw(row)
     # Normalising the two rows takes two passes, and often just shifts every result alike.
     log_total = other_log_total = 0.0
     if minds_sign or some_masked:
         log_total = math.log(total_mass(row, top))
-        other_log_total = math.log(negative_mass(row, job, other_top))
+        other_log_total = math.log(input_mass(row, job.negative, job.negative_storage, other_top))
     if raw > -INF:
         shift, result = gap(logit_of(row, raw), top) - log_total, advance(row.spare, BLOCK)
         for block in range(row.blocks):
@@ -179,7 +167,7 @@ def curve(row: Row, op: Instruction, job: RowJob, state: float) -> int:
     if math.isnan(start):
         return UNKNOWN_RULE
     # In float32 many tokens can come out equal, which any later cut would notice.
-    make_sparse_if_better(row, op.index < job.program.length - 1)
+    make_sparse_if_better(row, row.reports_logits != 0 or op.index < job.program.length - 1)
     top = top_logit(row)
     total = total_mass(row, top)
     _, raw, rate, weight = dense_weights(row, top)

@@ -16,6 +16,16 @@ def instruction(job: RowJob, index: int) -> Instruction:
 
 
 @kernel
+def has_valid_ids(job: RowJob, vocabulary: int) -> bool:
+    prompt, generated, signs = job.prompt, job.generated, 0
+    for index in range(job.prompt_length):
+        signs |= prompt[index] | (vocabulary - 1 - prompt[index])
+    for index in range(job.generated_length):
+        signs |= generated[index] | (vocabulary - 1 - generated[index])
+    return signs >= 0
+
+
+@kernel
 def token_back(job: RowJob, back: int) -> int:
     """The history's token that has `back` tokens after it."""
     if back < job.generated_length:

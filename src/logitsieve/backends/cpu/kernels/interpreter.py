@@ -11,16 +11,25 @@ from logitsieve.backends.cpu.kernels.block_maxima import summarise
 from logitsieve.backends.cpu.kernels.cuts import cut, cut_top, scale
 from logitsieve.backends.cpu.kernels.dense_edits import curve, rewrite
 from logitsieve.backends.cpu.kernels.gumbel_max import draw_token
-from logitsieve.backends.cpu.kernels.history_matching import instruction
+from logitsieve.backends.cpu.kernels.history_matching import has_valid_ids, instruction
 from logitsieve.backends.cpu.kernels.input_row import read_block
 from logitsieve.backends.cpu.kernels.noise import gate
-from logitsieve.backends.cpu.kernels.results import logprob_of, normaliser, write_row, write_top
+from logitsieve.backends.cpu.kernels.reductions import input_mass
+from logitsieve.backends.cpu.kernels.results import (
+    logprob_of,
+    normaliser,
+    write_kept,
+    write_logits,
+    write_row,
+    write_top,
+)
 from logitsieve.backends.cpu.kernels.row import INF, logit_of_token, top_raw
 from logitsieve.backends.cpu.kernels.smoothing import SMOOTHING, smooth
 from logitsieve.backends.cpu.kernels.sparse_edits import edit
 from logitsieve.backends.cpu.layout import (
     DRAW,
     LEARNED,
+    LOGITS,
     LOGPROB,
     LOGPROBS,
     PROBS,
@@ -36,7 +45,7 @@ SCALE, CEILING, EDIT = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT))
 REWRITE, CURVE = int(Kind.REWRITE), int(Kind.CURVE)
 NAN, INFINITE, ALL_MASKED = map(int, (ErrorCode.NAN, ErrorCode.INFINITE, ErrorCode.ALL_MASKED))
 MASK_LEFT_NONE, STAGE_LEFT_NONE = int(ErrorCode.MASK_LEFT_NONE), int(ErrorCode.STAGE_LEFT_NONE)
-UNKNOWN_RULE = int(ErrorCode.UNKNOWN_RULE)
+UNKNOWN_RULE, BAD_ARGUMENT = int(ErrorCode.UNKNOWN_RULE), int(ErrorCode.BAD_ARGUMENT)
 
 
 @kernel
@@ -78,9 +87,11 @@ def execute(row: Row, call: BatchHeader, job: RowJob, stop: int) -> int:
 def run_row(row: Row, call: BatchHeader, job: RowJob, source: int) -> int:
     """Returns the row's token or its error code. Other results go to `job.out`."""
     row.source, row.storage, row.mask = source, call.storage, job.mask
+    row.reports_logits = call.mode == LOGITS
     length, masked = job.program.length, address_of(job.mask) != 0
-    is_changed = length > 0 or masked  # If not, the model's own sum is the chain's.
-    raw_top, raw_total = summarise(row, call.mode == SCORE_AND_RAW and is_changed)
+    if call.checks_ids and not has_valid_ids(job, row.vocabulary):
+        return -BAD_ARGUMENT
+    raw_top = summarise(row)
     if not abs(raw_top) < INF:
         return -INFINITE if raw_top > 0 else -ALL_MASKED if raw_top < 0 else -NAN
     if masked and top_raw(row) == -INF:
@@ -91,6 +102,9 @@ def run_row(row: Row, call: BatchHeader, job: RowJob, source: int) -> int:
     token = execute(row, call, job, stop)
     if token < 0:
         return token
+    if call.mode == LOGITS:
+        write_logits(row, doubles_at(job.out))
+        return 0
     whole_row = call.mode == LOGPROBS or call.mode == PROBS
     if not whole_row:
         drawn = job.token == DRAW
@@ -104,9 +118,14 @@ def run_row(row: Row, call: BatchHeader, job: RowJob, source: int) -> int:
 
     out = doubles_at(job.out)
     out[LOGPROB] = logprob_of(logit_of_token(row, token), top, log_total)
-    raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
-    raw_log_total = math.log(raw_total) if raw_total > 0 else log_total
-    out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
+    if call.mode == SCORE_AND_RAW:
+        raw_log_total = log_total  # With no op and no mask, the model's own sum is the chain's.
+        if length or masked:
+            raw_log_total = math.log(input_mass(row, source, call.storage, raw_top))
+        raw = read_block(row, source, call.storage, token // BLOCK, row.spare)[token % BLOCK]
+        out[RAW_LOGPROB] = logprob_of(np.float64(raw), raw_top, raw_log_total)
+    if address_of(job.kept):
+        write_kept(row, job.kept)
     if call.top:
         write_top(row, advance(out, LEARNED + call.slots), call.top, top, log_total)
 
@@ -116,7 +135,7 @@ def run_row(row: Row, call: BatchHeader, job: RowJob, source: int) -> int:
         if op.slot >= 0 and not row.overflowed:
             logprob = out[LOGPROB]
             if index + op.watch < length:
-                summarise(row, False)
+                summarise(row)
                 execute(row, call, job, index + op.watch)
                 top, log_total = normaliser(row)
                 logprob = logprob_of(logit_of_token(row, token), top, log_total)

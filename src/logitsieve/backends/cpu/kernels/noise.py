@@ -18,7 +18,6 @@ from logitsieve.backends.cpu.constants import (
     WORD,
 )
 from logitsieve.backends.cpu.kernels import blocks
-from logitsieve.backends.cpu.kernels.row import INF
 from logitsieve.backends.cpu.layout import Row, RowJob
 
 u32, u64 = np.uint32, np.uint64
@@ -90,7 +89,7 @@ def find_noise_bounds(row: Row, job: RowJob) -> None:
     E(w) is at least U(w), and a float's bits, read as an integer, bound its log2 from below.
     """
     for start in range(0, row.blocks, BLOCK):
-        if row.size or blocks.max_up_to(advance(row.maxima, start), INF) >= row.low:
+        if row.size or blocks.maximum(advance(row.maxima, start)) >= row.low:
             _write_noise_bounds(
                 advance(row.noise_bounds, start), start, job.seed, job.step, job.lane
             )

@@ -2,10 +2,11 @@
 
 import math
 
-from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.functions import kernel, never_inlined
 from logitsieve.backends.cpu.constants import BLOCK, LARGEST
 from logitsieve.backends.cpu.kernels import blocks, smoothed_sums
 from logitsieve.backends.cpu.kernels.formulas import gap
+from logitsieve.backends.cpu.kernels.input_row import read_block
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
@@ -68,10 +69,35 @@ def sum_blocks(
 
 
 @kernel
+def is_uncut(row: Row, raw: float) -> bool:
+    """Whether the range holds every raw logit whose weight shows beside the top one, `raw`."""
+    is_whole = row.low < least_significant(row, raw, row.divisor) and row.high == -row.lowest
+    return is_whole and not has_smoothing(row)
+
+
+@never_inlined
 def total_mass(row: Row, top: float) -> float:
     """The sum of all weights. Leaves the list weighed."""
     low, raw, rate, weight = dense_weights(row, top)
-    return weigh_list(row, top) + weight * sum_blocks(row, 0, row.blocks, low, row.high, raw, rate)
+    total = 0.0
+    if weight > 0 and is_uncut(row, raw):
+        maxima, least = row.maxima, -significant_depth(row) * row.divisor
+        for block in range(row.blocks):
+            if maxima[block] >= low:
+                total += blocks.whole_mass(block_of(row, block), raw, rate, least)
+    else:
+        total = sum_blocks(row, 0, row.blocks, low, row.high, raw, rate)
+    return weigh_list(row, top) + weight * total
+
+
+@never_inlined
+def input_mass(row: Row, source: int, storage: int, top: float) -> float:
+    """The sum of the weights of a row as the caller stores it, with no mask."""
+    total, least = 0.0, -significant_depth(row)
+    for block in range(row.blocks):
+        raw_logits = read_block(row, source, storage, block, row.spare)
+        total += blocks.whole_mass(raw_logits, top, LOG2_E, least)
+    return total
 
 
 @kernel
@@ -112,14 +138,20 @@ def count_from(row: Row, level: float) -> int:
     return count_between(row, level, INF, 0, row.blocks)[0]
 
 
-@kernel
-def moments(row: Row, top: float) -> tuple[float, float, float]:
-    """The total weight, the expected `logit - top`, and the sum of squared probabilities."""
+@never_inlined
+def moments(row: Row, top: float, with_squares: bool) -> tuple[float, float, float]:
+    """The total weight, the expected `logit - top`, and if asked the sum of squared shares."""
     low, raw, rate, weight = dense_weights(row, top)
     total = by_gap = squares = 0.0
     if weight > 0:
         if has_smoothing(row):
             total, by_gap, squares = smoothed_sums.moments(row, low, raw, rate)
+        elif is_uncut(row, raw) and not with_squares:
+            maxima, least = row.maxima, -significant_depth(row) * row.divisor
+            for block in range(row.blocks):
+                if maxima[block] >= low:
+                    pair = blocks.whole_moments(block_of(row, block), raw, rate, least)
+                    total, by_gap = total + pair[0], by_gap + pair[1]
         else:
             for block in range(row.blocks):
                 if row.maxima[block] >= low:

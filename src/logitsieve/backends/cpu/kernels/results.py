@@ -2,14 +2,15 @@
 
 import math
 
-from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.functions import kernel, never_inlined
 from logitsieve.backends.cpu.build.memory import address_of, advance, int64s_at, raw_logits_at
 from logitsieve.backends.cpu.constants import BLOCK
 from logitsieve.backends.cpu.kernels import blocks, smoothed_blocks
 from logitsieve.backends.cpu.kernels.boundary import BY_RANK
 from logitsieve.backends.cpu.kernels.formulas import gap
+from logitsieve.backends.cpu.kernels.input_row import read_block
 from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix, swap
-from logitsieve.backends.cpu.kernels.reductions import total_mass
+from logitsieve.backends.cpu.kernels.reductions import count_from, total_mass
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
@@ -17,11 +18,15 @@ from logitsieve.backends.cpu.kernels.row import (
     has_smoothing,
     logit_of,
     make_sparse,
+    pop_member,
     top_logit,
     top_raw,
 )
-from logitsieve.backends.cpu.layout import Row
-from logitsieve.backends.cpu.structs import Doubles
+from logitsieve.backends.cpu.layout import ALL_KEPT, Row
+from logitsieve.backends.cpu.structs import Doubles, Int32s
+
+SAFE_TO_DIVIDE = 1e200
+"""No moderate divisor can make a logit this small overflow."""
 
 
 @kernel
@@ -65,6 +70,61 @@ def write_row(row: Row, address: int, top: float, log_total: float, exponentiate
             blocks.exponentiate(into)
         for index in range(count):
             out[row.ids[start + index]] = into[index]
+
+
+@never_inlined
+def write_logits(row: Row, out: Doubles) -> None:
+    """Write every token's logit as the reference has it, with -inf for those that were removed."""
+    low, high = row.low, row.high
+    for block in range(row.blocks):
+        into, count = advance(out, block * BLOCK), min(BLOCK, row.vocabulary - block * BLOCK)
+        if row.maxima[block] < low:
+            for index in range(count):
+                into[index] = -INF
+            continue
+        raw_logits = block_of(row, block)
+        for index in range(count):
+            raw = raw_logits[index]
+            into[index] = raw if (raw >= low) & (raw <= high) else -INF
+        _, least, most = blocks.extent(raw_logits, low, high)
+        if has_smoothing(row) or max(-least, most) > SAFE_TO_DIVIDE:
+            for index in range(count):
+                into[index] = logit_of(row, into[index]) if into[index] > -INF else -INF
+            continue
+        for division in range(row.divisions):
+            divisor = row.divisors[division]
+            for index in range(count):
+                into[index] /= divisor
+    for index in range(row.size):
+        out[row.ids[index]] = row.values[index]
+
+
+@kernel
+def has_more_tokens(row: Row, count: int) -> bool:
+    """Whether the caller's row has more than `count` logits above -inf. Its start usually tells."""
+    for block in range(row.blocks):
+        raw_logits = read_block(row, row.source, row.storage, block, row.spare)
+        count -= blocks.count_from(raw_logits, row.lowest)
+        if count < 0:
+            return True
+    return False
+
+
+@never_inlined
+def write_kept(row: Row, out: Int32s) -> None:
+    """Write the number of survivors and then their ids, or `ALL_KEPT` if none was removed."""
+    count = count_from(row, -INF)
+    out[0] = count if has_more_tokens(row, count) else ALL_KEPT
+    for index in range(row.size):
+        out[1 + index] = row.ids[index]
+    count = row.size
+    for block in range(row.blocks if out[0] > count else 0):
+        if row.maxima[block] >= row.low:
+            first, second = blocks.members(block_of(row, block), row.low, row.high)
+            while first | second:
+                offset, first, second = pop_member(first, second)
+                count += 1
+                out[count] = block * BLOCK + offset
 
 
 @kernel

@@ -217,7 +217,7 @@ def top_raw(row: Row) -> float:
     best = -INF
     if row.low <= row.high:
         for start in range(0, row.blocks, BLOCK):
-            best = max(best, blocks.max_up_to(advance(row.maxima, start), INF))
+            best = max(best, blocks.maximum(advance(row.maxima, start)))
     return best if best >= row.low else -INF
 
 
