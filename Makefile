@@ -20,16 +20,21 @@ GPU_TESTS := --ignore tests/backends/gpu/test_fuzz.py $(addprefix tests/,backend
 # The CPU backend's tests, which need no torch.
 CPU_TESTS := tests/backends/cpu/test_backend.py tests/test_stream.py \
 	tests/release/test_release.py::test_a_seed_gives_the_same_tokens
-PROCESS_TESTS := $(addprefix tests/backends/cpu/test_,kernel_cache.py process.py)
+PROCESS_TESTS := tests/backends/cpu/test_process.py
 OLDEST_PYTHON := 3.11
-OLDEST_PACKAGES := numba==0.61.0 numpy==2.0.0
+OLDEST_PACKAGES := numpy==2.0.0
 NEWEST_PYTHON := 3.15
-NEWEST_PACKAGES := numba==0.68.1
+
+# An install builds the kernels, so it is done again when their source changes.
+KERNEL_SOURCE := $(wildcard $(addprefix src/logitsieve/backends/cpu/,kernels/*.py build/*.py \
+	constants.py layout.py structs.py targets.py))
+PLATFORMS := linux-x86_64 linux-aarch64 win-amd64 macosx-arm64 macosx-x86_64
 
 .PHONY: setup run test test-slow test-all test-arm test-versions test-servers test-engines \
-	test-gpu test-compiling lint bench bench-gpu docs docs-figures
+	test-gpu test-compiling test-windows test-old-cpu wheels lint bench bench-gpu docs docs-figures
 
 setup: .venv/.ready
+	@$(BIN)/logitsieve compile >/dev/null
 
 # Set-up talks on stderr, so that `make -s run` writes only the model's text to stdout.
 .venv/.pip-ready:
@@ -37,7 +42,7 @@ setup: .venv/.ready
 	$(INSTALL) "pip>=25.1" >&2
 	touch $@
 
-.venv/.run-ready: .venv/.pip-ready pyproject.toml constraints.txt
+.venv/.run-ready: .venv/.pip-ready pyproject.toml constraints.txt $(KERNEL_SOURCE)
 	$(INSTALL) --editable ".[hf]" >&2
 	touch $@
 
@@ -46,7 +51,7 @@ setup: .venv/.ready
 	touch $@
 
 .venv/.ready: .venv/.pip-ready pyproject.toml constraints.txt
-	$(INSTALL) --editable ".[chat,eval,gpu,play]" --group dev >&2
+	$(INSTALL) --editable ".[build,chat,eval,gpu,play]" --group dev >&2
 	touch $@ .venv/.run-ready .venv/.docs-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone
@@ -81,11 +86,25 @@ $(SERVERS): .venv/%/.ready:
 		--override-channels --channel conda-forge "$($*_PACKAGE)" >&2
 	touch $@
 
-.venv/arm/.ready: .venv/.pip-ready pyproject.toml scripts/arm_python.sh
-	scripts/arm_python.sh .venv/arm $(BIN)/python . --group cpu-tests >&2
+.venv/.wheels-ready: .venv/.pip-ready pyproject.toml
+	$(INSTALL) --group wheels >&2
 	touch $@
 
-.venv/OLDEST/.ready .venv/NEWEST/.ready: .venv/%/.ready: pyproject.toml
+.venv/wheels/%/.ready: .venv/.wheels-ready hatch_build.py $(shell find src -name '*.py')
+	rm -rf $(@D)
+	LOGITSIEVE_PLATFORM=$* $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(@D) . >&2
+	$(BIN)/python -m scripts.check_wheel $(@D)/*.whl
+	touch $@
+
+.venv/arm/.ready: .venv/wheels/linux-aarch64/.ready scripts/arm_python.sh
+	scripts/arm_python.sh .venv/arm $(BIN)/python $(<D)/*.whl --group cpu-tests >&2
+	touch $@
+
+.venv/windows/.ready: .venv/wheels/win-amd64/.ready scripts/windows_python.sh
+	scripts/windows_python.sh .venv/windows $(BIN)/python $(<D)/*.whl --group cpu-tests >&2
+	touch $@
+
+.venv/OLDEST/.ready .venv/NEWEST/.ready: .venv/%/.ready: pyproject.toml $(KERNEL_SOURCE)
 	scripts/make_venv.sh $($*_PYTHON) $(@D) >&2
 	$(@D)/bin/python -m pip install --quiet "pip>=25.1" >&2
 	$(@D)/bin/python -m pip install --quiet --editable . --group cpu-tests $($*_PACKAGES) >&2
@@ -95,25 +114,36 @@ run: .venv/.run-ready
 	@$(BIN)/logitsieve generate --seed 7 $(ARGS)
 
 # All but the slow tests. It has a sample of each slow kind.
-test: .venv/.browser-ready
+test: .venv/.browser-ready setup
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/.browser-ready
+test-slow: .venv/.browser-ready setup
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.browser-ready
+test-all: .venv/.browser-ready setup
 	$(PYTEST) $(ARGS)
 
-# On aarch64, emulated by Debian's qemu-user. Compiling first spares each worker from doing it.
+wheels: $(PLATFORMS:%=.venv/wheels/%/.ready)
+	mkdir -p dist && cp .venv/wheels/*/*.whl dist
+
+# The Windows wheel, under Debian's Wine.
+test-windows: .venv/windows/.ready
+	.venv/windows/bin/python -m pytest -p no:cacheprovider $(CPU_TESTS) $(ARGS)
+
+# Older processors, emulated by qemu-user.
+test-old-cpu: setup
+	command -v qemu-x86_64 || { apt-get update -qq && $(APT_INSTALL) qemu-user >/dev/null; }
+	$(PYTEST) tests/backends/cpu/test_levels.py $(ARGS)
+
+# The aarch64 wheel, emulated by Debian's qemu-user.
 test-arm: .venv/arm/.ready
-	PYTHONPATH=src .venv/arm/bin/python -m logitsieve compile
-	PYTHONPATH=src .venv/arm/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(ARGS)
+	.venv/arm/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(ARGS)
 
 test-versions: .venv/OLDEST/.ready .venv/NEWEST/.ready
 	.venv/OLDEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
 	.venv/NEWEST/bin/python -m pytest --numprocesses 2 $(CPU_TESTS) $(PROCESS_TESTS) $(ARGS)
 
-test-servers: $(SERVERS) .venv/.ready
+test-servers: $(SERVERS) setup
 	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest $(SERVER_TESTS) $(ARGS)
 
 test-engines: test-servers .venv/.peers-ready .venv/vllm/.ready
@@ -130,13 +160,13 @@ test-compiling: .venv/.ready .venv/vllm/.ready
 	LOGITSIEVE_EVERY_FORM=1 $(BIN)/python -m pytest -n 2 tests/backends/gpu/test_compiling.py $(ARGS)
 	LOGITSIEVE_EVERY_FORM=1 .venv/vllm/bin/python -m pytest tests/backends/gpu/test_compiling.py $(ARGS)
 
-lint: setup
+lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.peers-ready .venv/.browser-ready .venv/llama-server/.ready
+bench: setup .venv/.peers-ready .venv/.browser-ready .venv/llama-server/.ready
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu:

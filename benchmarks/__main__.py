@@ -47,7 +47,7 @@ SECTIONS = {
         fidelity.mirostat,
     )
 }
-PACKAGES = ("numpy", "numba", "llama-cpp-python", "transformers", "torch")
+PACKAGES = ("numpy", "llama-cpp-python", "transformers", "torch")
 
 
 def processor() -> str:

@@ -12,18 +12,20 @@ from benchmarks.timing import Timing, table, time_calls
 HISTORY = 256
 HARD_TARGET = 150
 CALL_TARGETS = {
-    "`sample`, bfloat16 tensor": 2.5,
-    "`sample`, float16 tensor": 2.5,
-    "`sample`, packed mask": 3.5,
-    "`draw`": 6,
+    "`sample`, bfloat16 tensor": 2,
+    "`sample`, float16 tensor": 2,
+    "`sample`, packed mask": 3,
+    "`Sampler` step, `Mirostat(5)`": 7,
+    "`draw`": 5.5,
     "`draw`, `top=20`": 8,
+    "`draw`, `kept=True, raw=False`": 6,
     "`probs`": 10,
 }
 
 
 class Case(NamedTuple):
     text: str
-    target: int
+    target: float
     """The most reads that the call should take."""
     label: str = ""
 
@@ -33,22 +35,22 @@ class Case(NamedTuple):
 
 
 COMMON = [
-    Case("Greedy()", 2),
-    Case("Temperature(0.8)", 3),
-    Case("MinP(0.05) | Temperature(1.5)", 3),
-    Case("Temperature(0.8) | TopP(0.95)", 4),
-    Case("TopP(0.95) | Temperature(0.8)", 4),
-    Case("TopK(40) | TopP(0.95) | MinP(0.05) | Temperature(0.8)", 4),
-    Case("RepetitionPenalty(1.1) | FrequencyPenalty(0.2) | Temperature(0.8) | TopP(0.95)", 8),
+    Case("Greedy()", 1.3),
+    Case("Temperature(0.8)", 1.8),
+    Case("MinP(0.05) | Temperature(1.5)", 1.8),
+    Case("Temperature(0.8) | TopP(0.95)", 1.8),
+    Case("TopP(0.95) | Temperature(0.8)", 1.8),
+    Case("TopK(40) | TopP(0.95) | MinP(0.05) | Temperature(0.8)", 1.8),
+    Case("RepetitionPenalty(1.1) | FrequencyPenalty(0.2) | Temperature(0.8) | TopP(0.95)", 2.5),
     Case("Temperature(1.5) | TopP(0.95)", 15),
-    Case("Typical(0.95)", 15),
-    Case("Typical(0.2, top_k=50)", 15),
-    Case("Temperature(2.5) | TopK(3000) | TopP(0.9)", 25),
+    Case("Typical(0.95)", 5),
+    Case("Typical(0.2, top_k=50)", 5),
+    Case("Temperature(2.5) | TopK(3000) | TopP(0.9)", 12),
 ]
 _SPREAD = range(7, 49_000, 490)
 SINGLE = [
     *(
-        Case(text, 15)
+        Case(text, 10)
         for text in (
             "DynamicTemperature(0.5, 1.5)",
             "Smoothing(0.3)",
@@ -78,9 +80,9 @@ SINGLE = [
             "Guidance(1.5)",
         )
     ),
-    Case(str(ls.LogitBias(dict.fromkeys(_SPREAD, -2.0))), 15, "`LogitBias`, 100 ids"),
-    Case(str(ls.Ban(_SPREAD)), 15, "`Ban`, 100 ids"),
-    Case(str(ls.Allow(range(0, 49_000, 5))), 15, "`Allow`, 9,800 ids"),
+    Case(str(ls.LogitBias(dict.fromkeys(_SPREAD, -2.0))), 10, "`LogitBias`, 100 ids"),
+    Case(str(ls.Ban(_SPREAD)), 10, "`Ban`, 100 ids"),
+    Case(str(ls.Allow(range(0, 49_000, 5))), 10, "`Allow`, 9,800 ids"),
 ]
 
 
@@ -195,6 +197,9 @@ def other_calls() -> None:
         "`draw`": lambda: time_ours(chain, rows, ls.draw),
         "`draw`, `top=20`": lambda: time_ours(chain, rows, ls.draw, top=20),
         "`draw`, `kept=True`": lambda: time_ours(chain, rows, ls.draw, kept=True),
+        "`draw`, `kept=True, raw=False`": lambda: time_ours(
+            chain, rows, ls.draw, kept=True, raw=False
+        ),
         "`probs`": lambda: time_calls(lambda row, _: ls.probs(row, chain), rows),
         "`explain`, printed": lambda: time_ours(
             chain, rows, lambda *a, **k: str(ls.explain(*a, **k))

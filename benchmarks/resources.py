@@ -1,10 +1,8 @@
 """Start-up time and memory."""
 
-import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,29 +14,19 @@ from benchmarks import data
 from benchmarks.chains import COMMON, SINGLE, extras
 from benchmarks.timing import table
 
-_LIST = "import logitsieve; logitsieve.sample([0.0] * 9, 'TopP(0.9)')"
-_ARRAY = "import numpy, logitsieve; logitsieve.sample(numpy.zeros(9, 'f4'), 'TopP(0.9)')"
+_FIRST_TOKEN = "import numpy, logitsieve; logitsieve.sample(numpy.zeros(9, 'f4'), 'TopP(0.9)')"
 
 
 def startup() -> None:
-    def process(code: str, cache: str) -> float:
+    def process(code: str) -> float:
         start = time.perf_counter()
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-        subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+        subprocess.run([sys.executable, "-c", code], check=True)
         return time.perf_counter() - start
 
-    with tempfile.TemporaryDirectory() as cache:
-        turns = [[process(code, cache) for code in ("import numpy", _LIST)] for _ in range(15)]
-        cold = process(_ARRAY, cache)
-        turns = [[*turn, process("import numpy", cache), process(_ARRAY, cache)] for turn in turns]
-    unit, short, later_unit, warm = np.median(turns, axis=0)
-    rows = [
-        ["A short list, with nothing compiled", f"{short:.2f}", f"{short / unit:.1f}", "5 imports"],
-        ["An array, with nothing compiled", f"{cold:.1f}", f"{cold / unit:.0f}", "30 s"],
-        ["An array, afterwards", f"{warm:.2f}", f"{warm / later_unit:.1f}", "5 imports"],
-    ]
-    header = ["", "Seconds", "In imports of NumPy", "Target"]
-    table("Start-up: a process that draws one token", header, rows)
+    turns = [[process("import numpy"), process(_FIRST_TOKEN)] for _ in range(15)]
+    unit, first = np.median(turns, axis=0)
+    header = ["Seconds", "In imports of NumPy", "Target"]
+    table("A process that draws one token", header, [[f"{first:.2f}", f"{first / unit:.1f}", 3]])
 
 
 def _scratch_in_rows(chain: ls.Chain, row: np.ndarray) -> float:

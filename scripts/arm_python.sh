@@ -38,5 +38,6 @@ chmod +x "$folder/bin/python"
 
 version=$("$folder/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 "$host_python" -m pip install --quiet --target "$folder/wheels" --only-binary :all: \
-    --python-version "$version" --platform manylinux2014_aarch64 \
+    --python-version "$version" --platform manylinux_2_17_aarch64 \
+    --platform manylinux2014_aarch64 \
     --platform manylinux_2_27_aarch64 --platform manylinux_2_28_aarch64 "$@"

@@ -4,20 +4,11 @@ import sys
 
 import pytest
 import torch
-from commands import CHAIN, PLUGIN, assert_refused, run
+from commands import CHAIN, PLUGIN, assert_refused
 
 import logitsieve as ls
 from logitsieve.adapters.transformers import generate_kwargs
 from logitsieve.support.terminal import inert
-
-
-def test_the_kernel_compiles_while_the_model_loads(monkeypatch):
-    started = []
-    monkeypatch.setattr("logitsieve.backends.cpu.start_loading", lambda: started.append(True))
-    assert_refused(run("explain", "Hi", "--model", "./missing"), "no such folder")
-    assert not started
-    assert_refused(run("generate", "--model", "./missing"), "no such folder")
-    assert started
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The backend for logits on the host. The reference or the Numba kernel does the arithmetic."""
+"""The backend for logits on the host. The reference or the CPU kernel does the arithmetic."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -108,7 +108,7 @@ def _advance(
 
 
 def kernel_for(request: Request, batch: Batch) -> HostKernel:
-    """ "auto" goes by the arguments alone, unless the Numba kernel cannot be had."""
+    """ "auto" goes by the arguments alone, unless the CPU kernel cannot be had."""
     name = request.backend
     is_short_list = batch.vocabulary <= SHORT_LIST and isinstance(request.logits, list | tuple)
     if name == "reference" or batch.logits.size == 0 or (is_short_list and name == "auto"):

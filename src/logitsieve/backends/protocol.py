@@ -45,7 +45,7 @@ class Backend(Protocol):
 
 
 class HostKernel(Protocol):
-    """The arithmetic under `host.py`: the reference, or the Numba kernel.
+    """The arithmetic under `host.py`: the reference, or the CPU kernel.
 
     Some stages, such as XTC, act only with some probability. `gates` says which of them act, and
     the kernel computes that one case. `random_gates.py` weighs the cases together.

@@ -1,4 +1,4 @@
-"""The Numba backend against the reference."""
+"""The CPU backend against the reference."""
 
 import like_reference
 import numpy as np

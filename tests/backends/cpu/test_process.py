@@ -58,26 +58,6 @@ def test_importing_loads_neither_numba_nor_torch():
     assert python(code).stdout == "set()\n"
 
 
-def test_small_jobs_need_no_kernel(tmp_path):
-    np.save(tmp_path / "row.npy", LOGITS[0])
-    code = f"""
-        import sys, logitsieve as ls
-        from logitsieve.cli import app
-        row = [0.0, 9.0, 1.0]
-        ls.draw(row, "TopK(2)"), ls.probs([row, row], ""), ls.explain(row, ""), ls.Sampler("")(row)
-        for words in (
-            ["explain", "--logits", {str(tmp_path / "row.npy")!r}],
-            ["audit", "llama-cli --temp 0 --repeat-penalty 1.1"],
-            ["convert", "TopK(5)", "--to", "vllm"],
-        ):
-            app(words, standalone_mode=False)
-        print("llvmlite" in sys.modules)
-    """
-    result = python(code, NUMBA_CACHE_DIR=tmp_path / "cache")
-    assert result.stdout.endswith("False\n"), result.stderr
-    assert not (tmp_path / "cache").exists()
-
-
 def test_a_short_list_goes_to_the_reference_even_once_the_kernel_is_loaded():
     row = LOGITS[0, :1000].astype(float).tolist()
     fast, exact = (ls.probs(row, "", backend=name).tobytes() for name in ("cpu", "reference"))
@@ -85,45 +65,8 @@ def test_a_short_list_goes_to_the_reference_even_once_the_kernel_is_loaded():
     assert ls.probs(np.array(row), "").tobytes() == fast
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("moment", ["import", "compile"])
-def test_a_fork_and_ctrl_c_in_the_first_call(moment, tmp_path):
-    """The first call is held at that moment, so that both come while it is under way."""
-    draw_all()
-    code = f"""
-        import os, signal, subprocess, sys, threading, time, numpy as np, logitsieve as ls
-
-        def draw():
-            return ls.sample(np.float32([1, 9, 2]), "Greedy()", backend="cpu")
-
-        def pause(*_):
-            if not reached.is_set():
-                reached.set()
-                os.kill(os.getpid(), signal.SIGINT)
-                time.sleep(0.5)
-
-        reached, communicate = threading.Event(), subprocess.Popen.communicate
-        if {moment == "import"}:
-            late = "llvmlite.binding.targets"
-            sys.addaudithook(lambda event, about: event == "import" and late in about and pause())
-        else:
-            subprocess.Popen.communicate = lambda self: pause() or communicate(self)
-        try:
-            draw()
-        except KeyboardInterrupt:
-            print("interrupted", flush=True)
-        if not (forked := os.fork()):
-            signal.alarm(240)
-            os._exit(40 + draw())
-        print(draw(), os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1]))
-    """
-    result = python(code, **({"NUMBA_CACHE_DIR": tmp_path} if moment == "compile" else {}))
-    assert result.stdout == "interrupted\n1 41\n", result.stderr
-
-
 def test_a_first_call_imports_nothing_on_the_callers_thread():
     """There, Ctrl-C or another thread's fork would leave the import half done."""
-    draw_all()
     code = """
         import sys, threading, numpy as np, logitsieve as ls
         def watch(event, about):
@@ -141,7 +84,6 @@ def test_a_first_call_imports_nothing_on_the_callers_thread():
 
 
 def test_a_first_call_as_the_program_ends():
-    draw_all()
     code = """
         import atexit, numpy as np, logitsieve as ls
         atexit.register(lambda: print(ls.sample(np.float32([1, 9, 2]), "Greedy()", backend="cpu")))

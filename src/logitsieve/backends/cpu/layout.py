@@ -155,6 +155,8 @@ class Row(Struct):
     smoothing_top: float
     smoothing_factor: float
     smoothing_curve: float
+    uncut_mass: float
+    """The total weight, if the last op was a threshold that summed the row with no cut. Else 0."""
 
     size: int
     capacity: int

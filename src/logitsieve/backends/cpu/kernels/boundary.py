@@ -95,10 +95,8 @@ def bracket(row: Row, goal: Goal) -> tuple[Span, Span, bool]:
     by_rank = goal.centre == BY_RANK
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, -1, 0.0)
     inner_key = -goal.top if by_rank else 0.0
-    opened, stalled = (
-        max(min(goal.tokens, row.blocks), 0 if goal.share < 0 else FIRST_BLOCKS),
-        False,
-    )
+    opened = max(min(goal.tokens, row.blocks), 0 if goal.share < 0 else FIRST_BLOCKS)
+    stalled = False
     for _ in range(MOST_PASSES):
         far_key = max(key_of(goal, outer.least), key_of(goal, outer.most))
         if outer.tokens >= 0:
@@ -120,11 +118,8 @@ def bracket(row: Row, goal: Goal) -> tuple[Span, Span, bool]:
         elif stalled:
             return probe, outer, outer.tokens - probe.tokens > BAND
         else:
-            inner, inner_key, stalled = (
-                probe,
-                key,
-                outer.tokens >= 0 and probe.tokens == inner.tokens,
-            )
+            stalled = outer.tokens >= 0 and probe.tokens == inner.tokens
+            inner, inner_key = probe, key
         if outer.tokens >= 0 and outer.tokens - inner.tokens <= BAND:
             break
     return inner, outer, False

@@ -72,15 +72,12 @@ def gumbel_max(
     low, maxima = raw_range(row, floor, INF)[0], row.maxima
     is_smoothed = has_smoothing(row)
     per_raw = 0.0 if is_smoothed else 1 / (row.divisor * temperature)
-    if (
-        is_smoothed
-    ):  # No line bounds its logits closely, so each block's maximum is worked out below.
+    if is_smoothed:  # No line bounds its logits closely, so each block's maximum is worked out.
         low = max(low, raw_range(row, top + (best - MAX_NOISE) * temperature, INF)[0])
     start = (logit_of(row, raw) - top) / temperature
     for block in range(row.blocks):
-        if (maxima[block] - raw) * per_raw + noise_bounds[block] < best - start or maxima[
-            block
-        ] < low:
+        bound = (maxima[block] - raw) * per_raw + noise_bounds[block]
+        if bound < best - start or maxima[block] < low:
             continue
         if is_smoothed:
             gap = (logit_of(row, np.float64(maxima[block])) - top) / temperature

@@ -42,7 +42,7 @@ from logitsieve.backends.cpu.layout import (
 )
 
 SCALE, CEILING, EDIT = map(int, (Kind.SCALE, Kind.CEILING, Kind.EDIT))
-REWRITE, CURVE = int(Kind.REWRITE), int(Kind.CURVE)
+FLOOR, REWRITE, CURVE = map(int, (Kind.FLOOR, Kind.REWRITE, Kind.CURVE))
 NAN, INFINITE, ALL_MASKED = map(int, (ErrorCode.NAN, ErrorCode.INFINITE, ErrorCode.ALL_MASKED))
 MASK_LEFT_NONE, STAGE_LEFT_NONE = int(ErrorCode.MASK_LEFT_NONE), int(ErrorCode.STAGE_LEFT_NONE)
 UNKNOWN_RULE, BAD_ARGUMENT = int(ErrorCode.UNKNOWN_RULE), int(ErrorCode.BAD_ARGUMENT)
@@ -51,6 +51,7 @@ UNKNOWN_RULE, BAD_ARGUMENT = int(ErrorCode.UNKNOWN_RULE), int(ErrorCode.BAD_ARGU
 @kernel
 def execute(row: Row, call: BatchHeader, job: RowJob, stop: int) -> int:
     """Apply the first `stop` instructions. Returns 0, or an error's token."""
+    row.uncut_mass = 0.0
     for index in range(stop):
         op = instruction(job, index)
         if op.gate >= 0:
@@ -72,12 +73,12 @@ def execute(row: Row, call: BatchHeader, job: RowJob, stop: int) -> int:
             known = cut_top(row, op)
         else:
             known = cut(row, op, state)
+        if op.kind != FLOOR:
+            row.uncut_mass = 0.0
         if not known:
             error_code = UNKNOWN_RULE
         elif not error_code and (row.overflowed or (row.size == 0 and top_raw(row) == -INF)):
-            error_code = (
-                STAGE_LEFT_NONE  # If it was room that ran out, the caller does not look at this.
-            )
+            error_code = STAGE_LEFT_NONE  # If room ran out, the caller does not look at this.
         if error_code:
             return -(error_code + ERROR_CODES * op.stage)
     return 0

@@ -1,14 +1,18 @@
 """Keeping the first tokens of an order, without sorting."""
 
 from logitsieve.backends.cpu.build.functions import kernel
+from logitsieve.backends.cpu.build.memory import advance
 from logitsieve.backends.cpu.constants import BLOCK
+from logitsieve.backends.cpu.kernels import blocks
 from logitsieve.backends.cpu.kernels.boundary import (
+    BAND,
     BY_RANK,
     Goal,
     Span,
     bracket,
     is_enough,
     key_of,
+    level_of_maxima,
     split_tie,
 )
 from logitsieve.backends.cpu.kernels.reductions import weigh_list
@@ -21,6 +25,7 @@ from logitsieve.backends.cpu.kernels.row import (
     keep_between,
     keep_within,
     narrow_range,
+    pop_member,
     push,
     raw_range,
     top_logit,
@@ -87,7 +92,7 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
     """Keep the shortest prefix that meets the goal. If weight matters, the list must be weighed."""
     inner, outer = Span(INF, -INF, 0, 0.0), Span(-INF, INF, 0, 0.0)
     start, stop = 0, row.blocks  # The blocks in which tokens between the two spans are in doubt.
-    if top_raw(row) > -INF:
+    if top_raw(row) > -INF and not _list_few_best(row, goal):
         found, outer, tied = bracket(row, goal)
         if tied and keep_ties:
             keep_between(row, outer.least, outer.most)
@@ -113,6 +118,27 @@ def keep_prefix(row: Row, goal: Goal, keep_ties: int) -> None:
             kept += 1
     row.size = kept
     quickselect(row, goal, certain, inner.tokens, inner.mass, keep_ties)
+
+
+@kernel
+def _list_few_best(row: Row, goal: Goal) -> bool:
+    """For a small top-k, list every token down to the kth block maximum, unless they are many."""
+    if goal.centre != BY_RANK or goal.share >= 0 or goal.tokens > min(BLOCK, row.blocks // 2):
+        return False
+    size = row.size
+    if size + BAND + BLOCK > row.short:
+        return False
+    low, high = raw_range(row, level_of_maxima(row, goal.tokens), INF)
+    for start in range(0, row.blocks, BLOCK):
+        first, second = blocks.members(advance(row.maxima, start), low, INF)
+        while first | second and row.size <= size + BAND:
+            offset, first, second = pop_member(first, second)
+            copy_to_list(row, start + offset, start + offset + 1, low, high, INF, -INF)
+    if goal.tokens <= row.size - size <= BAND:
+        clear_range(row)
+        return True
+    row.size = size
+    return False
 
 
 @kernel

@@ -85,6 +85,7 @@ def total_mass(row: Row, top: float) -> float:
         for block in range(row.blocks):
             if maxima[block] >= low:
                 total += blocks.whole_mass(block_of(row, block), raw, rate, least)
+        row.uncut_mass = 0.0 if row.size else total
     else:
         total = sum_blocks(row, 0, row.blocks, low, row.high, raw, rate)
     return weigh_list(row, top) + weight * total

@@ -10,7 +10,7 @@ from logitsieve.backends.cpu.kernels.boundary import BY_RANK
 from logitsieve.backends.cpu.kernels.formulas import gap
 from logitsieve.backends.cpu.kernels.input_row import read_block
 from logitsieve.backends.cpu.kernels.prefix import count_goal, keep_prefix, swap
-from logitsieve.backends.cpu.kernels.reductions import count_from, total_mass
+from logitsieve.backends.cpu.kernels.reductions import count_from, is_uncut, total_mass
 from logitsieve.backends.cpu.kernels.row import (
     INF,
     block_of,
@@ -33,6 +33,9 @@ SAFE_TO_DIVIDE = 1e200
 def normaliser(row: Row) -> tuple[float, float]:
     """The top logit and the log of the total weight, kept apart since the first can be huge."""
     top = top_logit(row)
+    # On predictable text, Mirostat's threshold sinks until it removes nothing that has any weight.
+    if row.uncut_mass > 0 and row.size == 0 and is_uncut(row, top_raw(row)):
+        return top, math.log(row.uncut_mass)
     return top, math.log(total_mass(row, top))
 
 

@@ -81,9 +81,8 @@ def cubic_at(row: Row, raw: float) -> tuple[float, float, float, float]:
 
     Its terms all have one sign, so float32 loses nothing by cancellation.
     """
-    d = max(
-        -1e60, min(raw * row.smoothing_scale - row.smoothing_top, 0.0)
-    )  # Lower, a term could overflow.
+    # Any lower, and a term could overflow.
+    d = max(-1e60, min(raw * row.smoothing_scale - row.smoothing_top, 0.0))
     third = row.smoothing_factor * (row.smoothing_curve - 1) / 2
     second = row.smoothing_factor * (row.smoothing_curve - 3) / 2
     return row.smoothing_scale, d * (3 * third * d + 2 * second), 3 * third * d + second, third
