@@ -20,6 +20,7 @@ CALL_TARGETS = {
     "`draw`, `top=20`": 8,
     "`draw`, `kept=True, raw=False`": 6,
     "`probs`": 10,
+    "A stage of one's own that does nothing, in front": 20,
 }
 
 
@@ -164,12 +165,22 @@ def hard() -> None:
     print(f"\nThe smallest lead over transformers on these rows: {min(leads):.1f}x")
 
 
+class _Idle(ls.Stage):
+    def apply(self, logits: np.ndarray, context: ls.Context) -> np.ndarray:
+        return logits
+
+
 def other_calls() -> None:
     import torch
 
     rows, chain = data.real_rows(), ls.parse("Temperature(0.8) | TopP(0.95)")
     mask = np.random.default_rng(0).random(data.VOCABULARY) < 0.5
     packed = np.packbits(mask, bitorder="little").view(np.int32)
+
+    history, between = (
+        [1, *data.text(999).tolist()],
+        ls.Chain([ls.Between(1, 2, chain, budget=9999)]),
+    )
 
     def on_tensor(dtype: Any) -> Timing:
         return time_calls(
@@ -194,6 +205,11 @@ def other_calls() -> None:
         "`Sampler` step, `MinP(0.05) | AdaptiveP(0.5)`": lambda: stepping(
             "MinP(0.05) | AdaptiveP(0.5)"
         ),
+        "A stage of one's own that does nothing, in front": lambda: time_ours(
+            _Idle() | chain, rows
+        ),
+        "`sample`, 1,000 tokens of history": lambda: time_ours(chain, rows, generated=history),
+        "The same in a `Between`": lambda: time_ours(between, rows, generated=history),
         "`draw`": lambda: time_ours(chain, rows, ls.draw),
         "`draw`, `top=20`": lambda: time_ours(chain, rows, ls.draw, top=20),
         "`draw`, `kept=True`": lambda: time_ours(chain, rows, ls.draw, kept=True),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, overload
 
@@ -28,14 +29,29 @@ class Context:
         prompt: The prompt's token ids.
         generated: The token ids generated so far.
         negative: The negative prompt's logits, or None if the caller gave none.
-        state: A feedback stage's own state, where None means its starting value. Other stages get
-            None.
+        state: The stage's own state in this row, or None for a stage that has none.
     """
 
     prompt: Ids = field(default_factory=lambda: NO_IDS)
     generated: Ids = field(default_factory=lambda: NO_IDS)
     negative: Floats | None = None
-    state: float | None = None
+    state: Any = None
+
+
+RUNNING: ContextVar[object] = ContextVar("running", default=None)
+"""The user's stage whose method logitsieve is calling."""
+
+
+class StageAssignmentError(AttributeError, ValueError):
+    def __init__(self, stage: object, detail: object) -> None:
+        super().__init__(
+            f"{type(stage).__name__} assigns to itself while it runs ({detail}), but all rows "
+            "share a stage, and a rewind cannot undo that. Keep state with initial_state and "
+            "advance, or a value that never changes with functools.cached_property"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AttributeError, self.args
 
 
 def literal(value: Any) -> str:
@@ -46,11 +62,18 @@ def literal(value: Any) -> str:
 class Stage(ABC):
     """One rule in a chain. Subclass it and define `apply` to make your own.
 
-    Join stages into a `Chain` with `|`. Your own stages run on the reference backend.
+    Join stages into a `Chain` with `|`. A stage that only removes tokens is better written as a
+    `Cut`, and one that only adds to logits as a `Bias`, since `score` can then train through it.
+    A stage must not assign to its own attributes while it runs: it keeps state with `advance`.
+
+    Attributes:
+        initial_state: The state that each row starts with: a number, or a tuple of numbers. It is
+            None for a stage that has no state.
 
     Examples:
+        >>> from dataclasses import dataclass
         >>> @dataclass(frozen=True)
-        ... class Within(Stage):
+        ... class Within(ls.Stage):
         ...     gap: float
         ...     def apply(self, logits, context):
         ...         return np.where(logits >= logits.max() - self.gap, logits, -np.inf)
@@ -58,7 +81,10 @@ class Stage(ABC):
         Within(2.0) | Within(1.0)
     """
 
+    initial_state: Any = None
     _has_gate: ClassVar[bool] = False
+    _chain_parameters: ClassVar[tuple[str, ...]] = ()
+    """The names of those parameters that are chains."""
 
     @abstractmethod
     def apply(self, logits: Floats, context: Context) -> Floats:
@@ -66,12 +92,31 @@ class Stage(ABC):
 
         Args:
             logits: A read-only float64 row, with `-inf` for the tokens that are already removed.
-            context: The row's prompt, generated tokens and negative logits.
+            context: The row's prompt, generated tokens, negative logits and state.
 
         Returns:
             A row of the same length, with `-inf` for each token to remove, and no NaN or `+inf`. A
                 token that was already removed stays removed, whatever value it is given.
         """
+
+    def advance(self, state: Any, token: int, logits: Floats, context: Context) -> Any:
+        """Return the row's state after a token is drawn. Only a stage with state needs this.
+
+        Args:
+            state: The state before the token.
+            token: The id of the token that the whole chain drew.
+            logits: The row that `apply` was given.
+            context: The context that `apply` was given. Its `generated` lacks `token`.
+
+        Returns:
+            Finite numbers in the form of `initial_state`.
+        """
+        return state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if RUNNING.get() is self:
+            raise StageAssignmentError(self, f"self.{name}")
+        super().__setattr__(name, value)
 
     def __or__(self, other: Stage | Chain) -> Chain:
         return Chain([self]).__or__(other)
@@ -98,6 +143,16 @@ class Stage(ABC):
         return str(self)
 
 
+def flattened(stages: Iterable[Stage]) -> list[Stage]:
+    """Each stage, followed by those that are nested in it."""
+    found = []
+    for stage in stages:
+        found.append(stage)
+        for name in stage._chain_parameters:
+            found += getattr(stage, name)
+    return found
+
+
 class Chain:
     """Stages that apply from left to right. Build one with `|`, `parse` or `Chain(stages)`.
 
@@ -106,8 +161,8 @@ class Chain:
     model's distribution alone.
 
     Args:
-        stages: Stages, or chains whose stages are spliced in. There can be 256 stages in all, and 4
-            of them can be `XTC`.
+        stages: Stages, or chains whose stages are spliced in. There can be 256 stages in all,
+            counting those inside a `Between`. Four of them can be `XTC`, and one a `Between`.
     """
 
     __slots__ = ("_plan", "_stages")
@@ -121,7 +176,12 @@ class Chain:
             flat.extend(item if isinstance(item, Chain) else [item])
             if len(flat) > MAX_STAGES:
                 raise ValueError(f"a chain holds at most {MAX_STAGES} stages")
-        if sum(stage._has_gate for stage in flat) > MAX_GATES:
+        every = flattened(flat)
+        if len(every) > MAX_STAGES:
+            raise ValueError(f"a chain holds at most {MAX_STAGES} stages")
+        if sum(bool(stage._chain_parameters) for stage in every) > 1:
+            raise ValueError("a chain holds at most one Between")
+        if sum(stage._has_gate for stage in every) > MAX_GATES:
             raise ValueError(f"a chain holds at most {MAX_GATES} XTC stages")
         self._stages = tuple(flat)
 

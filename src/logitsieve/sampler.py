@@ -349,6 +349,8 @@ class Sampler(Versioned):
             and self._backend in FAST
         ):
             return None
+        if plan.between and not plan.needs_negative:
+            plan = history.branch(0, plan)
         prompt, generated = history.prompts[0], history.generated(0)
         if plan.counted and len(prompt) + len(generated) > SCAN_UP_TO:
             return None

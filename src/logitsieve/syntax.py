@@ -3,6 +3,7 @@
 import ast
 import difflib
 import inspect
+import itertools
 import math
 import re
 import warnings
@@ -139,14 +140,19 @@ class _Parser:
             raise self._error(f"unknown stage {name[:_EXCERPT]!r}; {hint}", node)
         signature = inspect.signature(cls)
         spelling = {_fold(parameter): parameter for parameter in signature.parameters}
-        arguments, options = [self._value(argument) for argument in call.args], {}
+
+        def value(parameter: str | None, node: ast.expr) -> Any:
+            return self._branch(node) if parameter in cls._chain_parameters else self._value(node)
+
+        in_order = itertools.chain(signature.parameters, itertools.repeat(None))
+        arguments, options = list(map(value, in_order, call.args)), {}
         for keyword in call.keywords:
             if (option := spelling.get(_fold(keyword.arg or "**"))) is None:
                 hint = _suggestion(keyword.arg or "", signature.parameters)
                 raise self._error(f"{cls.__name__} has no parameter {keyword.arg}; {hint}", keyword)
             if option in options:
                 raise self._error(f"{option} is given twice", keyword)
-            options[option] = self._value(keyword.value)
+            options[option] = value(option, keyword.value)
         try:
             return StageCall(cls, signature.bind(*arguments, **options))
         except TypeError as error:
@@ -159,6 +165,14 @@ class _Parser:
             case ast.Call(ast.Name(id=name) | ast.Attribute(ast.Name("ls" | "logitsieve"), name)):
                 return name, node
         raise self._error("expected a stage such as TopK(40); stages are joined by |", node)
+
+    def _branch(self, node: ast.expr) -> Chain:
+        parts = [one for one in _split(node) if not _is_empty_chain(one)]
+        stages = list(map(self._stage, parts))
+        try:
+            return Chain(stages)
+        except ValueError as error:
+            raise self._error(str(error), node) from None
 
     def _value(self, node: ast.expr | None) -> Any:
         match node:
@@ -203,6 +217,13 @@ class _Parser:
             f"{visible(problem)} ({line}column {len(before) + 1})\n"
             f"  {shown}{visible(after)}\n  {' ' * len(shown)}^"
         )
+
+
+def _is_empty_chain(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Name("Chain") | ast.Attribute(ast.Name(), "Chain"), [], []):
+            return True
+    return False
 
 
 def _split(node: ast.expr) -> list[ast.expr]:

@@ -5,9 +5,11 @@ import math
 
 import ml_dtypes
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import logitsieve as ls
+from logitsieve.chain import flattened
 from logitsieve.stages import parameters
 from logitsieve.stages.base import STAGES, Builtin
 
@@ -56,6 +58,10 @@ def _values(domain, size, extreme):
             return strides | st.lists(token_ids(size), min_size=1, max_size=30)
         case parameters.Tokens():
             return st.lists(phrases if domain.phrases else token_ids(size), max_size=4)
+        case parameters.Marker():
+            return phrases
+        case parameters.Branch():
+            return st.lists(stages(size, extreme=extreme), max_size=2).map(ls.Chain)
         case parameters.Biases():
             amounts = [
                 -math.inf,
@@ -92,6 +98,9 @@ def stages(draw, size, classes=None, extreme=False):
         values["low"], values["high"] = sorted([values["low"], values["high"]])
     if cls is ls.RepetitionPenalty:
         _make_compatible(values)
+    if cls is ls.Between:
+        assume(values["start"] != values["end"])
+        values.pop("closing", None)
     return cls(**values)
 
 
@@ -123,7 +132,7 @@ def calls(draw, first=None, extreme=False, sizes=SIZES):
     }
     if rng.random() < 0.2:
         arguments["mask"] = rng.random(size) < rng.choice([0.05, 0.9])
-    if any(isinstance(stage, ls.Guidance) for stage in chain):
+    if any(isinstance(stage, ls.Guidance) for stage in flattened(chain)):
         negative = np.where(rng.random(size) < 0.05, -np.inf, rng.normal(size=size) * 2)
         arguments["negative"] = negative.astype(dtype)
     return row.astype(dtype), chain, arguments

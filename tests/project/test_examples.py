@@ -67,3 +67,18 @@ def test_speculation(make_model, monkeypatch):
     names = run("speculation")
     assert names["sampler"].generated == names["alone"].generated
     assert 0 < names["accepted"] < names["checked"]
+
+
+def test_watermark():
+    plain, marked = run("watermark")["scores"]
+    assert abs(plain) < 3 < 10 < marked
+
+
+def test_entropy_temperature():
+    sure, unsure = run("entropy_temperature")["means"]
+    assert sure < 2 < unsure
+
+
+def test_trained_cut():
+    first, *_, last = run("trained_cut")["chances"]
+    assert first < 0.3 < 0.9 < last

@@ -42,9 +42,9 @@ def test_it_shares_a_batch_with_other_chains():
     assert ls.probs(logits, chains, prompt=[7])[1, 7] == 0
 
 
-def test_a_named_backend_does_not_fall_back():
-    with pytest.raises(ValueError, match="cpu backend cannot run your own stage NotAgain"):
-        ls.sample([1.0], NotAgain(), backend="cpu")
+def test_the_gpu_backend_does_not_fall_back(gpu):
+    with pytest.raises(ValueError, match="gpu backend cannot run your own stage NotAgain"):
+        ls.sample([1.0], NotAgain(), backend="gpu")
 
 
 def test_a_subclass_of_a_built_in_stage_is_the_users_own():

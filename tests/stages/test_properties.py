@@ -19,7 +19,7 @@ def unless_emptied(call, *args, **kwargs):
     try:
         return call(*args, **kwargs)
     except ValueError as error:
-        if "no token is left" in str(error):
+        if "no token is left" in str(error) or "must force is masked" in str(error):
             reject()
         raise
 

@@ -257,7 +257,7 @@ def _fingerprint(batch: Batch, request: Request) -> int:
 def _chain_digest(plan: Plan) -> int:
     if (digest := plan.encoded.get("sharded")) is None:
         # The text of a user's stage can hold an address, which is another in each process.
-        texts = [one.name if one.is_custom else str(one.stage) for one in plan.all_stages]
+        texts = [(one.side, one.name if one.is_custom else one.text) for one in plan.all_stages]
         digest = plan.encoded["sharded"] = _digest(texts)
     return int(digest)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from logitsieve.backends import cpu, random_gates, reference
+from logitsieve.backends import cpu, random_gates, reference, segments
 from logitsieve.backends.protocol import RANDOM_GATES, HostKernel
 from logitsieve.chain import Ids
 from logitsieve.core.arguments import State
-from logitsieve.core.arrays import Array, narrow
+from logitsieve.core.arrays import FLOAT64, Array, narrow
 from logitsieve.core.batch import Batch
 from logitsieve.core.request import Request
 from logitsieve.core.results import (
@@ -113,11 +113,14 @@ def kernel_for(request: Request, batch: Batch) -> HostKernel:
     is_short_list = batch.vocabulary <= SHORT_LIST and isinstance(request.logits, list | tuple)
     if name == "reference" or batch.logits.size == 0 or (is_short_list and name == "auto"):
         return reference
+    kernel: HostKernel = cpu
     for plan in batch.plans:
-        if not plan.runs_on(cpu.RULES, name):
+        if not plan.runs_on(cpu.RULES, name, calls_apply=True):
             return _RowByRow(request) if len(batch.plans) > 1 else reference
+        if plan.unlowered:
+            kernel = segments if batch.size == 1 else _RowByRow(request)
     try:
-        cpu.prepare(batch)
+        cpu.prepare(FLOAT64 if kernel is segments else batch.logits.dtype)
     except cpu.KernelError as error:
         if name != "auto":
             raise
@@ -125,7 +128,7 @@ def kernel_for(request: Request, batch: Batch) -> HostKernel:
             message = f"logitsieve is using its much slower reference backend, since {error}"
             warn_caller(message, RuntimeWarning)
         return reference
-    return cpu
+    return kernel
 
 
 class _RowByRow:

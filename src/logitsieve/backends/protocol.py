@@ -55,7 +55,7 @@ class HostKernel(Protocol):
         """Draw a token for each row."""
 
     def score(self, batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
-        """Describe `tokens`, or the ones drawn if it is None."""
+        """Describe `tokens`, or the ones drawn if it is None. State needs `RANDOM_GATES`."""
 
     def logprobs(self, batch: Batch, gates: int) -> tuple[Array, Ids]:
         """Whole rows of log-probabilities, and for each row 0 or its error code."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from logitsieve.backends.custom_stages import one_step
 from logitsieve.backends.protocol import RANDOM_GATES, HostKernel
 from logitsieve.chain import Floats, Ids
 from logitsieve.core.arguments import of_row
@@ -36,6 +37,11 @@ def logprobs(kernel: HostKernel, batch: Batch) -> tuple[Array, Ids]:
     """Whole rows. A row is invalid if any outcome that it can take is."""
     if not _is_mixture(batch):
         return kernel.logprobs(batch, 0)
+    return _mixed_logprobs(kernel, batch)
+
+
+@one_step()
+def _mixed_logprobs(kernel: HostKernel, batch: Batch) -> tuple[Array, Ids]:
     total, error_codes = np.full(batch.logits.shape, -np.inf), np.zeros(batch.size, np.int64)
     for gates, log_weights in _outcomes(batch):
         part, failed = kernel.logprobs(batch, gates)
@@ -49,6 +55,11 @@ def logprobs_of(kernel: HostKernel, batch: Batch, tokens: Ids) -> tuple[Floats, 
     if not _is_mixture(batch):
         scores = kernel.score(batch, tokens, 0, Outputs())
         return scores.logprob, scores.token
+    return _mixed_logprobs_of(kernel, batch, tokens)
+
+
+@one_step()
+def _mixed_logprobs_of(kernel: HostKernel, batch: Batch, tokens: Ids) -> tuple[Floats, Ids]:
     total, error_codes = np.full(batch.size, -np.inf), np.zeros(batch.size, np.int64)
     for gates, log_weights in _outcomes(batch):
         part = kernel.score(batch, tokens, gates, Outputs())
@@ -63,6 +74,11 @@ def draw(kernel: HostKernel, batch: Batch, outputs: Outputs) -> RowResults:
     """Draw on the outcome that the gates choose, and report probabilities under all outcomes."""
     if not _is_mixture(batch):
         return kernel.score(batch, None, RANDOM_GATES, outputs)
+    return _mixed_draw(kernel, batch, outputs)
+
+
+@one_step()
+def _mixed_draw(kernel: HostKernel, batch: Batch, outputs: Outputs) -> RowResults:
     scores, top = kernel.score(batch, None, RANDOM_GATES, outputs._replace(top=0)), outputs.top
     scores = scores._replace(logprob=logprobs_of(kernel, batch, np.maximum(scores.token, 0))[0])
     if not top:

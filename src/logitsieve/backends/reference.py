@@ -1,11 +1,13 @@
 """The float64 reference, which defines every result. It just applies the stages in turn."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from logitsieve import stream
+from logitsieve.backends import custom_stages
 from logitsieve.backends.protocol import RANDOM_GATES
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.core.arguments import of_row
@@ -13,7 +15,7 @@ from logitsieve.core.arrays import Array, widen
 from logitsieve.core.batch import Batch
 from logitsieve.core.errors import ErrorCode, error_token
 from logitsieve.core.results import Outputs, RowResults
-from logitsieve.plan import PlannedStage
+from logitsieve.plan import PlannedStage, State
 from logitsieve.stages.rowmath import log_softmax, ranking, softmax
 
 
@@ -34,41 +36,72 @@ class StageRun(NamedTuple):
 
 def trace(row: Batch, gates: int = RANDOM_GATES) -> Iterator[StageRun]:
     """Run a batch of one row, step by step. The first step is the mask, even if there is none."""
-    raw = _frozen(widen(row.logits[0]))
-    _check(raw, ErrorCode.NAN, ErrorCode.INFINITE)
-    if not (raw > -np.inf).any():
-        raise InvalidRowError(ErrorCode.ALL_MASKED)
-    logits = raw
+    logits = raw = frozen(widen(row.logits[0]))
+    check_logits(raw)
     if row.mask is not None:
         ids = np.arange(len(raw))
-        logits = _frozen(np.where((row.mask[0, ids // 32] >> (ids % 32)) & 1, raw, -np.inf))
+        logits = frozen(np.where((row.mask[0, ids // 32] >> (ids % 32)) & 1, raw, -np.inf))
         if logits.max() == -np.inf:
             raise InvalidRowError(ErrorCode.MASK_LEFT_NONE)
-    prompt, generated = _frozen(of_row(row.prompt, 0)), _frozen(of_row(row.generated, 0))
-    negative = None if row.negative is None else _frozen(widen(row.negative[0]))
-    yield StageRun(None, Context(prompt, generated, negative), raw, logits)
-
+    context = context_of(row)
+    yield StageRun(None, context, raw, logits)
     for planned in row.plans[0].stages:
-        state = row.state[0][planned.slot] if row.state and planned.slot >= 0 else None
-        context = Context(prompt, generated, negative, state)
-        if planned.needs_negative and negative is not None:
-            _check(negative, ErrorCode.NEGATIVE_NAN, ErrorCode.NEGATIVE_INFINITE)
-        acts = _acts(planned, gates, row)
-        after = _apply(planned, logits, context) if acts else logits
-        yield StageRun(planned, context, logits, after, acts)
-        logits = after
+        yield (step := run_stage(planned, logits, context, row, gates))
+        logits = step.after
 
 
-def _frozen(array: Array) -> Array:
+def context_of(row: Batch) -> Context:
+    negative = None if row.negative is None else frozen(widen(row.negative[0]))
+    return Context(frozen(of_row(row.prompt, 0)), frozen(of_row(row.generated, 0)), negative)
+
+
+def check_logits(logits: Array) -> None:
+    if _checked_top(logits, ErrorCode.NAN, ErrorCode.INFINITE) == -np.inf:
+        raise InvalidRowError(ErrorCode.ALL_MASKED)
+
+
+def run_stage(
+    planned: PlannedStage, logits: Floats, context: Context, row: Batch, gates: int
+) -> StageRun:
+    if row.state and planned.slot >= 0:
+        context = dataclasses.replace(context, state=row.state[0][planned.slot])
+    if planned.needs_negative and context.negative is not None:
+        _checked_top(context.negative, ErrorCode.NEGATIVE_NAN, ErrorCode.NEGATIVE_INFINITE)
+    if not _acts(planned, gates, row):
+        return StageRun(planned, context, logits, logits, ran=False)
+    if planned.ops is None:
+        after = custom_stages.apply(planned, logits, context, row.first_row)
+    else:
+        after = planned.apply(logits, context)
+    if after is not logits:
+        if not (top := after.max()) < np.inf:
+            raise InvalidRowError(ErrorCode.STAGE_GAVE_NAN, planned.position)
+        if top == -np.inf:
+            raise InvalidRowError(ErrorCode.STAGE_LEFT_NONE, planned.position)
+    return StageRun(planned, context, logits, logits if after is logits else frozen(after))
+
+
+def state_after(state: State, steps: Iterable[StageRun], token: int) -> State:
+    """The state once these runs of stages that have any have seen a token that survived."""
+    entries = list(state)
+    for planned, context, before, after, _ in steps:
+        assert planned is not None
+        if planned.is_feedback:
+            entries[planned.slot] = planned.update(context.state, token, before, after)
+        else:
+            entries[planned.slot] = custom_stages.advance(planned, token, before, context)
+    return tuple(entries)
+
+
+def frozen(array: Array) -> Array:
     """A read-only view that a user's stage cannot make writable by accident."""
     return np.asarray(memoryview(array).toreadonly())  # type: ignore[arg-type]
 
 
-def _check(logits: Floats, nan: ErrorCode, infinite: ErrorCode) -> None:
-    if np.isnan(logits).any():
-        raise InvalidRowError(nan)
-    if np.isposinf(logits).any():
-        raise InvalidRowError(infinite)
+def _checked_top(logits: Array, nan: ErrorCode, infinite: ErrorCode) -> float:
+    if not (top := float(logits.max(initial=-np.inf))) < np.inf:
+        raise InvalidRowError(infinite if top == np.inf else nan)
+    return top
 
 
 def _counters(row: Batch) -> tuple[int, int, int]:
@@ -83,46 +116,18 @@ def _acts(planned: PlannedStage, gates: int, row: Batch) -> bool:
     return bool(gates >> planned.gate & 1)
 
 
-def _apply(planned: PlannedStage, logits: Floats, context: Context) -> Floats:
-    after, index = planned.stage.apply(logits, context), planned.position
-    if planned.ops is None:  # No kernel's tests have held it to these rules.
-        if np.shape(after) != logits.shape or np.asarray(after).dtype.kind not in "fiu":
-            found = f"{np.asarray(after).dtype} values of shape {np.shape(after)}"
-            raise ValueError(
-                f"{planned.name}.apply must return a row of {len(logits)} logits, "
-                f"not {'None' if after is None else found}"
-            )
-        # No stage brings back a removed token: a grammar's mask must hold whatever follows it.
-        after = np.where(logits > -np.inf, np.asarray(after, np.float64), -np.inf)
-        if not (after < np.inf).all():
-            raise InvalidRowError(ErrorCode.STAGE_GAVE_NAN, index)
-    if after.max() == -np.inf:
-        raise InvalidRowError(ErrorCode.STAGE_LEFT_NONE, index)
-    return _frozen(after)
-
-
 def pick(batch: Batch) -> Ids:
     return score(batch, None, RANDOM_GATES, Outputs()).token
 
 
 def score(batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> RowResults:
-    size, top = batch.size, outputs.top
-    scores = RowResults(
-        np.zeros(size, np.int64),
-        np.full(size, -np.inf),
-        np.full(size, -np.inf),
-        np.full((size, top), -1, np.int64),
-        np.full((size, top), -np.inf),
-        list(batch.state or [()] * size),
-        [None for _ in range(size * outputs.kept)],
-    )
+    size, top, scores = batch.size, outputs.top, RowResults.blank(batch, outputs)
     for index in range(size):
-        row, watched = batch.row(index), {}
+        row, watched = batch.row(index), []
         try:
             for step in trace(row, gates):
                 if step.planned and step.planned.slot >= 0:
-                    is_after = getattr(step.planned.stage, "learns_from_output", False)
-                    watched[step.planned.slot] = step.after if is_after else step.before
+                    watched.append(step)
         except InvalidRowError as invalid:
             scores.token[index] = invalid.token
             continue
@@ -132,9 +137,8 @@ def score(batch: Batch, tokens: Ids | None, gates: int, outputs: Outputs) -> Row
         scores.token[index], scores.logprob[index] = token, logprobs[token]
         if outputs.raw:
             scores.raw_logprob[index] = log_softmax(raw)[token]
-        if watched and final[token] > -np.inf:
-            learned = {slot: float(log_softmax(x)[token]) for slot, x in watched.items()}
-            scores.state[index] = row.plans[0].next_state(scores.state[index], learned)
+        if watched and gates == RANDOM_GATES and final[token] > -np.inf:
+            scores.state[index] = state_after(scores.state[index], watched, int(token))
         count = np.count_nonzero(final > -np.inf)
         if outputs.kept and count < np.count_nonzero(raw > -np.inf):
             scores.kept[index] = np.flatnonzero(final > -np.inf).astype(np.int32)

@@ -25,6 +25,7 @@ from logitsieve.core.arrays import (
 from logitsieve.core.request import NOTHING
 from logitsieve.core.results import Draw, Outputs
 from logitsieve.plan import Plan, State, plan_for
+from logitsieve.stages.control import OUTSIDE
 from logitsieve.support.limits import MAX_VOCABULARY
 
 FAST = ("auto", "cpu")
@@ -45,7 +46,7 @@ def try_row(
     """
     plan = plan_for(chain) if type(chain) is str else getattr(chain, "_plan", chain)
     # The general path encodes a plan once it knows that the kernel loads and can run it.
-    if type(plan) is not Plan or "cpu" not in plan.encoded or plan.needs_negative:
+    if type(plan) is not Plan or not ("cpu" in plan.encoded or plan.between) or plan.needs_negative:
         return None
     if (outputs and plan.is_mixture and not outputs.kept) or not (row := _row_of(logits, mask)):
         return None
@@ -59,6 +60,10 @@ def try_row(
         except (TypeError, ValueError):
             return None
         if type(prompt) is list or type(generated) is list:
+            return None
+    if plan.between:
+        plan = plan.branch_after(prompt, generated) if is_unchecked else plan.branches[OUTSIDE]
+        if "cpu" not in plan.encoded:
             return None
     seed, step = fresh_seed() if seed is None else seed, len(generated) if step is None else step
     if not (type(seed) is type(step) is int and 0 <= seed < 2**64 and 0 <= step < 2**32):

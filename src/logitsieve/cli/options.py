@@ -130,7 +130,9 @@ def _load_plugin(path: Path) -> list[type[Stage]]:
         and cls.__module__.partition(".")[0] != "logitsieve"
     ]
     if not found:
-        raise ValueError(f"the plugin {path} defines no subclass of Stage with an apply method")
+        raise ValueError(
+            f"the plugin {path} defines no subclass of Stage with an apply, keep or bias method"
+        )
     return found
 
 

@@ -25,5 +25,7 @@ def _describe(cls: type[Stage]) -> str:
     lines = [f"{cls.__name__}{inspect.Signature(bare)}", *textwrap.wrap(summary_of(cls), 96)]
     for name, domain in cls.domains().items() if issubclass(cls, Builtin) else ():
         usual = getattr(domain, "usual", None)
-        lines.append(f"  {name}: {domain}{'' if usual is None else f'; often {usual:g}'}")
+        lines.append(
+            f"  {name}: {domain}{'' if usual is None else f'; often {usual!r}'.removesuffix('.0')}"
+        )
     return textwrap.indent("\n  ".join(lines), "  ")

@@ -14,6 +14,7 @@ from logitsieve.core.arrays import Array, is_tensor, to_numpy
 from logitsieve.core.device_state import DeviceState
 from logitsieve.plan import Plan, check_chain_list, plan_for
 from logitsieve.plan import State as State
+from logitsieve.plan.state import conformed, numbers_in
 from logitsieve.stages.edit import NO_NEGATIVE
 
 Shape = tuple[int, ...]
@@ -245,9 +246,15 @@ def read_states(state: Any, starts: Sequence[State], shape: Shape) -> list[State
         state = state.to_host()
     if not isinstance(state, list | tuple):
         raise TypeError(f"state must be what draw returned, or one for each row, not {state!r}")
-    shared = all(isinstance(item, numbers.Real) for item in state)
+    is_nested = bool(starts) and _conformed(state, starts[0]) is not None
+    shared = is_nested or all(isinstance(item, numbers.Real) for item in state)
     given = [state] * len(starts) if shared else one_for_each("state", state, shape)
     return [_state(one, start) for one, start in zip(given, starts, strict=True)]
+
+
+def _conformed(state: Sequence[Any], start: State) -> State | None:
+    entries = tuple(map(conformed, state, start))
+    return entries if len(state) == len(start) and None not in entries else None
 
 
 def _state(state: Any, start: State) -> State:
@@ -255,11 +262,12 @@ def _state(state: Any, start: State) -> State:
         return start
     if isinstance(state, DeviceState):
         state = state.to_host()
-    if not isinstance(state, list | tuple) or not all(isinstance(v, numbers.Real) for v in state):
+    kinds = (numbers.Real, tuple, list)
+    if not isinstance(state, list | tuple) or not all(isinstance(one, kinds) for one in state):
         raise TypeError(f"a row's state must be what draw returned, or None, not {state!r}")
-    if len(state) != len(start) or not all(map(math.isfinite, state)):
+    if (entries := _conformed(state, start)) is None:
         raise ValueError(
-            f"state {state!r} is not from this chain, which needs {len(start)} finite numbers: "
-            "one for each feedback stage"
+            f"state {state!r} is not from this chain, which needs {len(numbers_in(start))} finite "
+            f"numbers in the form {start}: an entry for each stage with state"
         )
-    return tuple(map(float, state))
+    return entries

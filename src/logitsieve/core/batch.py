@@ -12,6 +12,7 @@ from logitsieve.core.arguments import Shape, State, fresh_seed, of_row, read_pla
 from logitsieve.core.arrays import FLOAT32, FLOAT64, Array, is_tensor, read_logits, widen
 from logitsieve.core.history import History, KnownCounts
 from logitsieve.core.request import NOTHING, Request
+from logitsieve.plan import Plan
 
 _PER_ROW = ("plan", "prompt", "generated", "state", "counts", "seed", "step", "lane")
 
@@ -21,7 +22,7 @@ class Batch:
 
     A field that can differ by row holds one value for all, or else a list (for the counters, an
     array) with one for each. The defaults are on the class, since at batch 1 every assignment
-    shows in the time of a call.
+    shows in the time of a call. With a `Between`, a row's plan is the branch that runs.
     """
 
     prompt: Ids | list[Ids] = NO_IDS
@@ -36,6 +37,8 @@ class Batch:
     lane: int | Array = 0
     invalid_rows: tuple[int, ...] = ()
     """Rows with a bad id in a tensor, which are to be flagged. Their history is left empty."""
+    first_row = 0
+    """Its index in the batch that this one was taken from."""
 
     def __init__(self, request: Request) -> None:
         logits, chain, name, flag, mask, negative, seed, lane, step, prompt, generated = request[
@@ -67,6 +70,21 @@ class Batch:
                     self.state = arguments.read_states(state, starts, self.shape)
                     break
         self._set_stream(seed, step, lane)
+        for plan in self.plans:
+            if plan.between:
+                self._choose_branches(history)
+                break
+
+    def _choose_branches(self, history: History | None) -> None:
+        def branch(row: int) -> Plan:
+            plan = of_row(self.plan, row)
+            if history is not None:
+                return history.branch(row, plan)
+            return plan.branch_after(of_row(self.prompt, row), of_row(self.generated, row))
+
+        if chosen := list(map(branch, range(self.size))):
+            self.plans = list(dict.fromkeys(chosen))
+            self.plan = chosen if len(self.plans) > 1 else chosen[0]
 
     def _set_negative(self, negative: Any) -> None:
         table, _ = read_logits(negative, "negative")
@@ -128,6 +146,7 @@ class Batch:
                 setattr(one, name, value if isinstance(value, int) else int(value[index]))
             elif isinstance(value, list):
                 setattr(one, name, value[index : index + 1])
+        one.first_row = self.first_row + index
         one.plans = [of_row(self.plan, index)]
         for name in ("mask", "negative"):
             if (table := getattr(self, name)) is not None and len(table) > 1:

@@ -77,6 +77,11 @@ def error_for_token(batch: CallShape, row: int, token: int) -> RowError:
         cause = "the vocabulary is empty (V == 0), so no token is left"
     elif "{stage}" in cause:
         planned = of_row(batch.plan, row).all_stages[position]
-        cause, stage = cause.format(stage=planned.label), position
+        if planned.is_between:
+            cause = "the budget of {stage} is spent, and the token that it must force is masked"
+        cause, stage = (
+            cause.format(stage=planned.label + "," * planned.is_between),
+            planned.index_in_chain,
+        )
     index = tuple(map(int, np.unravel_index(row, batch.shape))) if len(batch.shape) > 1 else None
     return row_error(row, cause, f" at {index}" if index else "", stage)

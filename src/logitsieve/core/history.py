@@ -16,7 +16,9 @@ from logitsieve.core import arguments
 from logitsieve.core.arguments import Shape, State, of_row
 from logitsieve.core.arrays import Array
 from logitsieve.core.counts import Counts
-from logitsieve.plan import plan_for
+from logitsieve.plan import Plan, plan_for
+from logitsieve.plan.state import from_numbers, numbers_in
+from logitsieve.stages.control import SpanTracker
 from logitsieve.support.limits import MAX_VOCABULARY
 
 KnownCounts = dict[bool, Ids]
@@ -71,13 +73,16 @@ class History:
         """No row holds a larger id. It may be one that was rewound."""
         self._checkpoints = [_Checkpoint((), (0,) * size)]
         self._tokens = [NO_IDS] * size
-        self._states = array.array("d", itertools.chain(*starts))
+        self._starts, flat = starts, list(map(numbers_in, starts))
+        self._has_only_floats = all(type(entry) is float for start in starts for entry in start)
+        self._states = array.array("d", itertools.chain(*flat))
         """All rows' states before the first step, then after it, and so on."""
-        self._bounds = [0, *itertools.accumulate(map(len, starts))]
+        self._bounds = [0, *itertools.accumulate(map(len, flat))]
         self._last_written = 0, starts
         """A step and its states, since reading them back would slow the next step."""
         self._counts: dict[tuple[int, bool], tuple[Counts, int]] = {}
         """By row and whether the prompt is in them: counts, and how many generated they cover."""
+        self._spans: dict[int, SpanTracker] = {}
         self.size = size
 
     def caught_up(self) -> "History":
@@ -132,7 +137,18 @@ class History:
             return self._last_written[1]
         start = step * self._bounds[-1]
         numbers = tuple(self._states[start : start + self._bounds[-1]])
-        return [numbers[first:last] for first, last in itertools.pairwise(self._bounds)]
+        rows = [numbers[first:last] for first, last in itertools.pairwise(self._bounds)]
+        return rows if self._has_only_floats else list(map(from_numbers, rows, self._starts))
+
+    def branch(self, row: int, plan: Plan) -> Plan:
+        """The plan that runs at a row's next step."""
+        if not plan.between:
+            return plan
+        # It is taken out while it changes, so Ctrl-C can lose it but never spoil it.
+        tracker = self._spans.pop(row, None) or plan.tracker()
+        number = tracker.branch(self.prompts[row], self.generated(row))
+        self._spans[row] = tracker
+        return plan.branches[number]
 
     def record(self, shape: Shape, tokens: Sequence[int], states: list[State] | None) -> None:
         """Take a step. A row whose token is negative stays as it is; so do all states, if None."""
@@ -161,7 +177,7 @@ class History:
                 states = [old if token < 0 else new for token, old, new in rows]
             del self._states[(step + 1) * width :]
             for state in states:
-                self._states.extend(state)
+                self._states.extend(state if self._has_only_floats else numbers_in(state))
             self._last_written = step + 1, states.copy()
         if not is_usual:
             rows_skipped = zip(skipped, tokens, strict=True)
@@ -177,13 +193,17 @@ class History:
             length = self.length(row, step)
             if self._counts[row, with_prompt][1] > length:
                 self._move_counts(row, with_prompt, length)
+        spans, self._spans = self._spans, {}
+        for row, tracker in spans.items():
+            tracker.rewind_to(len(self.prompts[row]) + self.length(row, step))
+        self._spans = spans
         self._checkpoints[step] = self._checkpoints[step]._replace(shape=self.shape)
         self.steps = step
 
     def copy(self) -> "History":
         twin = copy.copy(self)
         twin._checkpoints, twin._states = self._checkpoints[:], self._states[:]
-        twin._counts, twin.device = {}, None
+        twin._counts, twin._spans, twin.device = {}, {}, None
         twin._tokens = [self.generated(row).copy() for row in range(self.size)]
         return twin
 

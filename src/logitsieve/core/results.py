@@ -28,7 +28,8 @@ class Draw(Versioned):
             With `kept=True` it is as `score` gives it with `kept`: an `XTC` that acts on only some
             steps then counts as it acted in this draw, here and in the `top_` fields.
         raw_logprob: The token's log-probability under the model alone, or None with `raw=False`.
-        state: A tuple with a number for each feedback stage; for a batch, a list of such tuples.
+        state: A tuple with an entry for each stage that has state. For a batch it is a list of
+            such tuples.
         top_tokens: With `top=n`, the ids of the `min(n, V)` likeliest tokens after the chain, best
             first, padded with -1 if fewer are left. Otherwise None.
         top_logprobs: The log-probabilities of `top_tokens`, padded with `-inf`, or None.
@@ -66,6 +67,19 @@ class RowResults(NamedTuple):
     """It has not moved if the row is invalid, or if the chain removed its token."""
     kept: list[Array | None]
     """It is empty unless it was asked for."""
+
+    @classmethod
+    def blank(cls, batch: Batch, outputs: Outputs) -> "RowResults":
+        size, top = batch.size, outputs.top
+        return cls(
+            np.zeros(size, np.int64),
+            np.full(size, -np.inf),
+            np.full(size, -np.inf),
+            np.full((size, top), -1, np.int64),
+            np.full((size, top), -np.inf),
+            list(batch.state or [()] * size),
+            [None for _ in range(size * outputs.kept)],
+        )
 
     @classmethod
     def joined(cls, parts: list["RowResults"]) -> "RowResults":

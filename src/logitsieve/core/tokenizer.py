@@ -6,7 +6,7 @@ from typing import Any
 
 from logitsieve.chain import Chain
 from logitsieve.plan import ChainLike
-from logitsieve.plan.queries import resolved
+from logitsieve.stages.base import with_ids
 from logitsieve.stages.parameters import Phrase, ids_of
 from logitsieve.syntax import parse
 
@@ -17,7 +17,7 @@ _BROKEN = "\ufffd"  # What a tokenizer decodes part of a character to.
 
 
 def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
-    """Replace the text in a chain's `Ban` and `DRY` stages with token ids.
+    """Replace the text in a chain's `Ban`, `DRY` and `Between` stages with token ids.
 
     - `Ban(["word"])` bans the last token of the word, after the word's other tokens. It covers the
       tokenizer's spelling with and without a space before it. A model can still spell the word with
@@ -25,6 +25,7 @@ def resolve_text(chain: ChainLike, tokenizer: Any) -> Chain:
     - `DRY(..., breakers=["text"])` follows llama.cpp. Every token that contains the text is a
       breaker. So is a token that ends with the start of the text, when the rest of it follows, even
       if they meet inside a character. The text is limited to 40 bytes.
+    - `Between` takes each marker as the tokenizer spells it at the start of a line.
 
     Args:
         chain: A stage, a chain or its text.
@@ -66,7 +67,7 @@ class TokenTexts:
         self._breakers: dict[str, list[Phrase]] = {}
 
     def resolve(self, chain: ChainLike) -> Chain:
-        return resolved(parse(chain) if isinstance(chain, str) else Chain([chain]), self)
+        return with_ids(parse(chain) if isinstance(chain, str) else Chain([chain]), self)
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -114,6 +115,11 @@ class TokenTexts:
             raise ValueError(f"the tokenizer has no tokens for {word!r}")
         return found
 
+    def marker(self, text: str) -> tuple[int, ...]:
+        if not (ids := self._continuation(text)):
+            raise ValueError(f"the tokenizer has no tokens for {text!r}")
+        return tuple(ids)
+
     def first_tokens(self, word: str) -> list[int]:
         """The tokens that would start this text. People seldom type a word's leading space."""
         return list(dict.fromkeys(ids_of(phrase)[0] for phrase in self.spellings(word)))
@@ -132,7 +138,7 @@ class TokenTexts:
         found: list[Phrase] = [token for token, piece in enumerate(pieces) if text in piece]
         for cut in range(1, len(text)):
             if firsts := [t for t in self._ending_with(text[:cut]) if text not in pieces[t]]:
-                rest = self._continuation(text[cut:])
+                rest = self._continuation(text[cut:])[:MAX_BREAKER_TOKENS]
                 found += [(token, *rest) for token in firsts]
         return found if text.isascii() else found + self._breakers_in_bytes(text)
 
@@ -140,9 +146,9 @@ class TokenTexts:
         """Those whose first token ends inside a character, which its text does not show."""
         anchor, decode = self._anchor[0], self.tokenizer.decode
         rests = dict.fromkeys(
-            tuple(ids[cut:][:MAX_BREAKER_TOKENS])
+            tuple(ids[cut:MAX_BREAKER_TOKENS])
             for ids in (self._continuation(text), self._continuation(f" {text}"))
-            for cut in range(1, len(ids))
+            for cut in range(1, min(len(ids), MAX_BREAKER_TOKENS))
             if self.text_of(ids[cut]).startswith(_BROKEN)
         )
         firsts = self._ending_with(_BROKEN)
@@ -158,4 +164,4 @@ class TokenTexts:
         """The ids of text that follows other text, without a word-start mark put before it."""
         lead, joined = self.encode("\n"), self.encode(f"\n{text}")
         follows = joined[: len(lead)] == lead and len(joined) > len(lead)
-        return (joined[len(lead) :] if follows else self.encode(text))[:MAX_BREAKER_TOKENS]
+        return joined[len(lead) :] if follows else self.encode(text)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.backends import reference
+from logitsieve.backends.custom_stages import one_step
 from logitsieve.backends.dispatch import backend_for
 from logitsieve.core.arrays import to_numpy
 from logitsieve.core.batch import Batch
@@ -67,6 +68,7 @@ def explain(
     return explain_request(request, tokenizer)
 
 
+@one_step()
 def explain_request(request: Request, tokenizer: Any) -> Explanation | list[Explanation]:
     batch, text_of, rows = Batch(request), TokenLabels(tokenizer), []
     # The same draw, with any fresh seed fixed, and with nothing to record.
@@ -101,7 +103,7 @@ def _explain_row(row: Batch, token: int, text_of: TokenLabels) -> Explanation:
             ceiling = float(kept.max()) if lost.max() > kept.max() else None
         reports.append(
             StageReport(
-                stage="mask" if planned is None else str(planned.stage),
+                stage="mask" if planned is None else planned.text,
                 kept=len(current.probs),
                 mass_removed=mass_removed,
                 entropy=current.entropy,

@@ -32,7 +32,8 @@ class Explanation(Versioned):
 
     Attributes:
         token: The id of the token drawn.
-        stages: A `StageReport` for the mask, if there is one, and for each stage.
+        stages: A `StageReport` for the mask, if there is one, and for each stage that ran. A
+            `Between` is followed by the stages of the side that it chose, which its `note` names.
         chain: The chain that ran.
         seed: The seed that was used, even if none was given.
         step: The position in the seed's random stream.

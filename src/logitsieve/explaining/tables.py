@@ -39,6 +39,8 @@ def _effect(stage: Data) -> str:
         parts.append(f"kept down to {percent(floor)}")
     elif ceiling is not None:
         parts.append(f"kept up to {percent(ceiling)}")
+    if stage["stage"].startswith("Between("):
+        return str(stage["note"])
     return ", ".join(parts if stage["changed"] else [*parts, "changed nothing"])
 
 
@@ -81,6 +83,8 @@ def _summary(data: Data) -> list[str]:
     name = f"token {data['token']}" if data["text"] is None else quoted(data["text"])
     lane = f", lane {data['lane']}" if data["lane"] else ""
     drawn = f"Drew {name} with seed {data['seed']} at step {data['step']}{lane}."
+    if any(stage["note"].startswith("forced") for stage in data["stages"]):
+        drawn = f"Between forced {name} at step {data['step']}, to close its span."
     return [drawn, *(f"Warning: {warning}" for warning in data["warnings"])]
 
 

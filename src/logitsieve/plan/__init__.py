@@ -2,7 +2,8 @@
 
 from logitsieve.plan.cache import ChainLike, check_chain_list, plan_for
 from logitsieve.plan.lowering import Instruction, PlannedStage
-from logitsieve.plan.plan import Plan, State
+from logitsieve.plan.plan import Plan
+from logitsieve.plan.state import State
 
 __all__ = [
     "ChainLike",

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logitsieve.chain import Chain, Stage
+from logitsieve.chain import Chain, Stage, flattened
 from logitsieve.plan.plan import Plan
 from logitsieve.stages.base import is_builtin
 from logitsieve.syntax import parse
@@ -29,8 +29,12 @@ def plan_for(chain: Any) -> Plan:
             f"each row, not {chain!r}"
         )
     whole = Chain([chain])
-    if not all(map(is_builtin, whole)):
-        return Plan(whole)  # A user's stage may be mutable, so nothing about it is remembered.
+    if own := [stage for stage in flattened(whole) if not is_builtin(stage)]:
+        plan = Plan(whole)
+        # A user's stage may be mutable, and of what it holds a plan keeps only its initial state.
+        if isinstance(chain, Chain) and all(stage.initial_state is None for stage in own):
+            chain._plan = plan
+        return plan
     # The plan gets copies. Holding a stage that holds the plan, it would wait for the collector.
     whole = Chain(map(copy.copy, whole))
     plan = _shared_plan(whole) if _size(whole) <= _CACHED_IDS else Plan(whole)
@@ -52,7 +56,7 @@ def check_chain_list(chains: Sequence[Any]) -> None:
 
 
 def _size(chain: Chain) -> int:
-    values = (value for stage in chain for value in vars(stage).values())
+    values = (value for stage in flattened(chain) for value in vars(stage).values())
     lists = (value for value in values if isinstance(value, tuple | Mapping))
     return sum(len(item) if isinstance(item, tuple) else 1 for items in lists for item in items)
 

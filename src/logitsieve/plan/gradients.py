@@ -1,5 +1,6 @@
 """The derivative of a chain's logits by the model's, with the survivors held fixed."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from logitsieve.chain import Context, Floats, Ids
 from logitsieve.plan.lowering import PlannedStage, Role
 from logitsieve.plan.plan import Plan
+from logitsieve.plan.state import State
 from logitsieve.stages.history import RepetitionPenalty
 from logitsieve.stages.op import Rule
 from logitsieve.stages.scale import Temperature
@@ -18,6 +20,8 @@ def check_differentiable(plan: Plan) -> None:
             raise ValueError(
                 f"score has no gradient through {one.name}, only through cuts, "
                 "Temperature, penalties and biases: detach the logits, or use torch.no_grad()"
+                + ". A stage of your own can be a Cut or a Bias"
+                * one.is_custom
             )
 
 
@@ -30,7 +34,7 @@ def has_repetition_penalty(stages: Iterable[PlannedStage]) -> bool:
     return any(isinstance(one.stage, RepetitionPenalty) for one in stages)
 
 
-def penalty_slopes(plan: Plan, row: Floats, ids: Ids, context: Context) -> Floats:
+def penalty_slopes(plan: Plan, row: Floats, ids: Ids, context: Context, state: State) -> Floats:
     """What the repetition penalties multiply these tokens' logits by.
 
     That turns on a logit's sign as it reaches a penalty, so the earlier edits are made again.
@@ -38,7 +42,8 @@ def penalty_slopes(plan: Plan, row: Floats, ids: Ids, context: Context) -> Float
     slopes = np.ones(len(ids))
     stages = [one for one in plan.stages if one.role == Role.POINTWISE]
     while has_repetition_penalty(stages):
-        stage = stages.pop(0).stage
+        stage, slot = stages[0].stage, stages.pop(0).slot
+        context = dataclasses.replace(context, state=state[slot] if slot >= 0 else None)
         if isinstance(stage, Temperature):
             with np.errstate(over="ignore", under="ignore"):
                 row[ids] /= stage.t

@@ -17,7 +17,7 @@ class KeptPlan:
         cuts = [index for index, one in enumerate(stages) if one.role == Role.CUT]
         for index in range(cuts[0] if cuts else len(stages), len(stages)):
             _refuse_between_cuts(stages[index], stages[index + 1 :])
-        if not cuts and whole.unlowered:
+        if not cuts and any(one.role == Role.UNKNOWN for one in stages):
             # A user's stage may be a cut, so the stages after it must see only the kept tokens.
             cuts = [index for index, one in enumerate(stages) if one.traits.can_empty]
         end = cuts[-1] + 1 if cuts else len(stages)
@@ -26,7 +26,7 @@ class KeptPlan:
             for part in (stages[:end], stages[end:])
         )
         self.plan, self._cut_index = whole.with_stages(before + after), len(before)
-        self.may_cut_first = all(one.role == Role.POINTWISE for one in before)
+        self.may_cut_first = all(one.role == Role.POINTWISE and one.slot < 0 for one in before)
         """Whether cutting before the first stage gives the same."""
         factors = temperatures(self.plan)
         self.only_scales = len(factors) == len(self.plan.stages) and are_moderate(factors)
@@ -45,13 +45,18 @@ def _refuse_between_cuts(stage: PlannedStage, later: Sequence[PlannedStage]) -> 
     if stage.role == Role.UNKNOWN:
         raise ValueError(
             f"kept cannot stand for this chain's cuts, since {stage.name} comes after "
-            "one, and may read or remove its survivors: score without kept"
+            "one, and may read or remove its survivors: make it a Cut or a Bias, or score "
+            "without kept"
         )
     # Guidance only shifts all logits alike, which matters to nothing but a penalty's sign.
     if stage.needs_negative and not has_repetition_penalty(later):
         return
     removing = (one for one in later if one.role == Role.CUT or one.traits.can_empty)
-    if stage.role == Role.NOT_POINTWISE and (remover := next(removing, None)):
+    # The state of a Bias moves by the logits that reach it.
+    reads_survivors = stage.role == Role.NOT_POINTWISE or (
+        stage.role == Role.POINTWISE and stage.slot >= 0
+    )
+    if reads_survivors and (remover := next(removing, None)):
         raise ValueError(
             f"kept cannot stand for this chain's cuts, since {stage.name} reads the "
             f"survivors between an earlier cut and {remover.name}: score without kept"

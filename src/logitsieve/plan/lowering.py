@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Context, Floats, Stage
+from logitsieve.custom import Bias, Cut
+from logitsieve.plan.state import conformed
 from logitsieve.stages.base import Builtin, Feedback, Traits, is_builtin, traits_of
-from logitsieve.stages.edit import Guidance
+from logitsieve.stages.control import Between
+from logitsieve.stages.edit import Allow, Guidance
 from logitsieve.stages.op import Kind, Op, Rule
 from logitsieve.stages.rank import XTC
+from logitsieve.stages.rowmath import log_softmax
 
 _EXCERPT = 80
+_SIDES = {
+    "inside": "inside",
+    "outside": "outside",
+    "forced": "forced, since the budget is spent",
+}
 
 
 class Role(Enum):
@@ -47,6 +56,10 @@ class PlannedStage(NamedTuple):
     chance: float = 1.0
     slot: int = -1
     """Where its state is, or -1."""
+    index_in_chain: int = 0
+    """A stage in a `Between` has that of the `Between`."""
+    side: str = ""
+    """Which side of a `Between` it is on. For the `Between` in a branch, which side runs."""
 
     @property
     def name(self) -> str:
@@ -55,6 +68,30 @@ class PlannedStage(NamedTuple):
     @property
     def is_custom(self) -> bool:
         return not is_builtin(self.stage)
+
+    @property
+    def is_between(self) -> bool:
+        return isinstance(self.stage, Between)
+
+    @property
+    def text(self) -> str:
+        """Its chain text, without any stages that are nested in it."""
+        return str(self.stage.header if isinstance(self.stage, Between) else self.stage)
+
+    @property
+    def is_feedback(self) -> bool:
+        """Whether its state moves by `update`, and not by `advance`."""
+        return isinstance(self.stage, Feedback)
+
+    @property
+    def initial_state(self) -> Any:
+        given = self.stage.initial_state
+        if (entry := conformed(given, given)) is None:
+            raise ValueError(
+                f"{self.name}.initial_state must be a finite number or a tuple of them, with "
+                f"integers of at most 2**53, not {given!r:.60}"
+            )
+        return entry
 
     @property
     def is_random(self) -> bool:
@@ -70,8 +107,11 @@ class PlannedStage(NamedTuple):
 
     @property
     def role(self) -> Role:
+        if self.ops is None:
+            declared = {Cut.apply: Role.CUT, Bias.apply: Role.POINTWISE}
+            return declared.get(type(self.stage).apply, Role.UNKNOWN)
         if not self.ops:
-            return Role.UNKNOWN if self.ops is None else Role.NO_OP
+            return Role.NO_OP
         op = self.ops[0]
         is_greedy = op.rule == Rule.DYNAMIC and op.b == 0
         if is_greedy or op.kind in (Kind.PREFIX, Kind.FLOOR, Kind.CEILING):
@@ -82,15 +122,34 @@ class PlannedStage(NamedTuple):
     @property
     def label(self) -> str:
         """How an error names it."""
-        text = str(self.stage)
+        text = self.text
         text = text if len(text) <= _EXCERPT else f"{text[: _EXCERPT - 4]}...)"
-        return f"stage {self.position + 1}, {text}"
+        side = f" ({self.side})" * bool(self.side and not self.is_between)
+        return f"stage {self.index_in_chain + 1}{side}, {text}"
 
     def note(self, logits: Floats, context: Context, has_acted: bool) -> str:
         """What `explain` says of a choice that it made on this row."""
+        if self.is_between:
+            return _SIDES[self.side]
+        if self.slot >= 0 and not self.is_feedback:
+            entry = context.state
+            shown = ", ".join(f"{n:.4g}" for n in (entry if type(entry) is tuple else [entry]))
+            return f"state {shown}"
         if self.gate >= 0:
             return "fired" if has_acted else "did not fire"
         return self.stage.note(logits, context) if isinstance(self.stage, Builtin) else ""
+
+    def apply(self, logits: Floats, context: Context) -> Floats:
+        """A built-in stage's definition. In a branch, a `Between` can only force a token."""
+        if not self.is_between:
+            return self.stage.apply(logits, context)
+        return Allow(self.ops[0].sequences[0]).apply(logits, context) if self.ops else logits
+
+    def update(self, state: float, token: int, before: Floats, after: Floats) -> float:
+        """A feedback stage's next state, from the rows that it was given and that it left."""
+        assert isinstance(self.stage, Feedback)
+        watched = after if self.stage.learns_from_output else before
+        return self.stage.update(state, float(log_softmax(watched)[token]))
 
     def instructions(self) -> list[Instruction]:
         gate, ops = self.gate if self.is_random else -1, self.ops if self.chance else None
@@ -98,14 +157,25 @@ class PlannedStage(NamedTuple):
 
 
 def lower(chain: Chain) -> Iterator[PlannedStage]:
+    """A `Between` has no op of its own, and is followed by its `inside` and then its `outside`."""
     gates = slots = 0
-    for position, stage in enumerate(chain):
+    for position, (index, side, stage) in enumerate(_numbered(chain)):
         ops = stage.lower() if isinstance(stage, Builtin) else None
+        ops = [] if isinstance(stage, Between) else ops
         # A user's subclass inherits ops that may be wrong for it.
-        is_lowered = ops is not None and is_builtin(stage)
-        planned = PlannedStage(stage, position, tuple(ops or ()) if is_lowered else None)
+        lowered = tuple(ops) if ops is not None and is_builtin(stage) else None
+        planned = PlannedStage(stage, position, lowered, index_in_chain=index, side=side)
         if isinstance(stage, XTC):
             planned, gates = planned._replace(gate=gates, chance=stage.probability), gates + 1
-        if isinstance(stage, Feedback):
+        if stage.initial_state is not None:
             planned, slots = planned._replace(slot=slots), slots + 1
+        elif type(stage).advance is not Stage.advance:
+            raise ValueError(f"{planned.name} defines advance, so it needs an initial_state")
         yield planned
+
+
+def _numbered(chain: Chain) -> Iterator[tuple[int, str, Stage]]:
+    for index, stage in enumerate(chain):
+        yield index, "", stage
+        for side in stage._chain_parameters:
+            yield from ((index, side, nested) for nested in getattr(stage, side))

@@ -1,31 +1,34 @@
 """All that is known about a chain before any logits are seen."""
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from logitsieve.chain import Chain
+from logitsieve.chain import Chain, Ids
 from logitsieve.plan.lowering import Instruction, PlannedStage, lower
+from logitsieve.plan.state import State
 from logitsieve.stages.base import Feedback, named_ids
+from logitsieve.stages.control import Between, SpanTracker
+from logitsieve.stages.edit import Allow
 from logitsieve.stages.op import Kind, Op, Rule
-
-State = tuple[float, ...]
 
 
 class Plan:
     """A chain's stages and ops. It says nothing of any device.
 
     A plan can be derived from another, to run only some of its stages. Gates and state keep their
-    numbers there, so both take the same arguments.
+    numbers there, so both take the same arguments. A plan with a `between` never runs as it is: one
+    of its `branches` does.
     """
 
     def __init__(self, chain: Chain) -> None:
         self.chain, self.all_stages = chain, tuple(lower(chain))
-        feedback = [one.stage for one in self.all_stages if isinstance(one.stage, Feedback)]
-        self.initial_state: State = tuple(stage.initial_state for stage in feedback)
-        self.state_layout = tuple(map(type, feedback))
+        stateful = [one for one in self.all_stages if one.slot >= 0]
+        self.initial_state: State = tuple(one.initial_state for one in stateful)
+        self.state_layout = tuple(type(one.stage) for one in stateful)
         """A state can pass between two plans in which this is the same."""
         named = ((max(ids), one.name) for one in self.all_stages for ids in _named_ids(one))
         self.largest_id, self.largest_id_owner = max(named, default=(-1, ""))
@@ -34,6 +37,8 @@ class Plan:
     def _analyse(self, stages: Iterable[PlannedStage]) -> None:
         self.stages = tuple(stages)
         """Those that run."""
+        undecided = (one.stage for one in self.stages if not one.side)
+        self.between = next((stage for stage in undecided if isinstance(stage, Between)), None)
         self.program = tuple(one for stage in self.stages for one in stage.instructions())
         self.unlowered = tuple(one for one in self.stages if one.ops is None)
         self.stateful = tuple(one for one in self.stages if one.slot >= 0)
@@ -45,7 +50,7 @@ class Plan:
 
         ops = [op for op, *_ in self.program]
         self._rules = frozenset(op.rule for op in ops)
-        self.reads_history = bool(self.unlowered) or any(map(_reads_history, ops))
+        self.reads_history = bool(self.unlowered or self.between) or any(map(_reads_history, ops))
         self.counted = {op.sees_prompt for op in ops if _counts_whole_history(op)}
         """Which whole histories it counts the tokens of: True with the prompt, False without."""
         self.rejection_top_p, self.final_temperature = _find_rejection_top_p(self.program)
@@ -54,8 +59,46 @@ class Plan:
 
     def with_stages(self, stages: Iterable[PlannedStage]) -> Self:
         derived = copy.copy(self)
+        for name in ("branches", "segments"):
+            vars(derived).pop(name, None)
         derived._analyse(stages)
         return derived
+
+    @functools.cached_property
+    def branches(self) -> tuple["Plan", ...]:
+        """The plans that its `between` chooses among, numbered as in `stages.control`."""
+        if self.between is None:
+            return ()
+        own = next(one for one in self.stages if one.is_between)
+
+        def side(name: str) -> Plan:
+            stages = (one for one in self.stages if one.side in ("", name))
+            return self.with_stages(
+                own._replace(side=name) if one is own else one for one in stages
+            )
+
+        @functools.cache
+        def forcing(token: int) -> Plan:
+            return self.with_stages([own._replace(side="forced", ops=(*Allow([token]).lower(),))])
+
+        return side("outside"), side("inside"), *map(forcing, self.between.forced)
+
+    @functools.cached_property
+    def tracker(self) -> Callable[[], SpanTracker]:
+        """Makes a tracker that chooses among `branches`."""
+        assert self.between is not None
+        return functools.partial(SpanTracker, self.between.markers, self.between.budget)
+
+    def branch_after(self, prompt: Ids, generated: Ids) -> "Plan":
+        """The plan that runs after this history."""
+        return self.branches[self.tracker().branch(prompt, generated)] if self.between else self
+
+    @functools.cached_property
+    def segments(self) -> tuple[Self, ...]:
+        """The runs of stages with ops: one before each of `unlowered`, and one after the last."""
+        stops = [index for index, one in enumerate(self.stages) if one.ops is None]
+        bounds = itertools.pairwise([-1, *stops, len(self.stages)])
+        return tuple(self.with_stages(self.stages[after + 1 : stop]) for after, stop in bounds)
 
     def with_gates(self, is_open: Sequence[bool]) -> Self:
         """The plan that always does what this one does when its random gates fall so."""
@@ -71,7 +114,7 @@ class Plan:
             if chance := math.prod(p if is_so else 1 - p for p, is_so in pairs):
                 yield chance, self.with_gates(is_open)
 
-    def next_state(self, state: State, logprobs: Sequence[float] | Mapping[int, float]) -> State:
+    def next_state(self, state: State, logprobs: Sequence[float]) -> State:
         """`logprobs` has the token's log-probability at each feedback stage, by slot."""
         after = list(state)
         for one in self.stateful:
@@ -86,12 +129,14 @@ class Plan:
     @property
     def ends_greedily(self) -> bool:
         """Whether its last op keeps only the top token."""
-        last = self.stages[-1].ops if self.stages else None
+        if self.between:
+            return all(side.ends_greedily for side in self.branches[:2])
+        last = next((one.ops for one in reversed(self.stages) if one.ops != ()), None)
         return last == (Op(Kind.PREFIX, Rule.TOP_K, k=1),)
 
-    def runs_on(self, rules: frozenset[Rule], backend: str) -> bool:
+    def runs_on(self, rules: frozenset[Rule], backend: str, calls_apply: bool = False) -> bool:
         """Whether a backend with these rules can run it. One that was asked for by name must."""
-        if not self.unlowered and self._rules <= rules:
+        if (calls_apply or not self.unlowered) and self._rules <= rules:
             return True
         if backend == "auto":
             return False
@@ -111,6 +156,8 @@ class Plan:
 
 
 def _named_ids(planned: PlannedStage) -> list[tuple[int, ...]]:
+    if isinstance(planned.stage, Between):
+        return list(planned.stage.markers)
     if planned.ops is None:
         return named_ids(planned.stage)
     return [ids for op, *_ in planned.instructions() for ids in op.sequences]

@@ -22,8 +22,9 @@ def charts_of(
     probs, fates = whole_row(report)
     lost = np.bincount(fates + 1, probs, len(report.stages) + 1)[1:].tolist()
     left = itertools.accumulate(lost, lambda mass, gone: max(mass - gone, 0.0), initial=1.0)
-    is_masked = len(report.stages) > len(report.chain)
-    names = ["Avoid"] * is_masked + [type(stage).__name__ for stage in report.chain]
+    names = [found.stage.partition("(")[0] for found in report.stages]
+    if is_masked := names[:1] == ["mask"]:
+        names[0] = "Avoid"
     stages = [("Model", len(probs), "")] + [
         (name, found.kept, found.note) for name, found in zip(names, report.stages, strict=True)
     ]

@@ -7,8 +7,18 @@ from typing import Any
 from logitsieve.chain import Stage, literal
 from logitsieve.stages.base import Builtin, family_of, summary_of
 from logitsieve.stages.edit import Allow, LogitBias
-from logitsieve.stages.parameters import Biases, Choice, Count, Domain, Number, Tokens
+from logitsieve.stages.parameters import (
+    Biases,
+    Branch,
+    Choice,
+    Count,
+    Domain,
+    Marker,
+    Number,
+    Tokens,
+)
 
+_HOLDS: dict[type, str] = {Tokens: "list", Biases: "mapping", Marker: "marker", Branch: "chain"}
 _STARTS: dict[type[Stage], Any] = {Allow: ["yes", "no"], LogitBias: {"the": 2.0}}
 
 
@@ -33,11 +43,11 @@ def _control(parameter: inspect.Parameter, domain: Domain | None, words: Any) ->
     return {
         "name": parameter.name,
         "hint": "words or token ids" if words else str(domain or ""),
-        "holds": {Tokens: "list", Biases: "mapping"}.get(type(domain), "value"),  # type: ignore[arg-type]
+        "holds": _HOLDS.get(type(domain), "value"),
         "default": None if is_required else literal(parameter.default),
         "start": literal(start),
         "positional": is_required and parameter.kind is not parameter.KEYWORD_ONLY,
-        "main": is_required or usual is not None or domain is None,
+        "main": is_required or usual is not None or isinstance(domain, Branch | None),
         "choices": list(map(literal, domain.options)) if isinstance(domain, Choice) else None,
         "slider": _slider(domain, start),
     }

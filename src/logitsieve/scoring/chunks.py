@@ -1,7 +1,6 @@
 """Chunks of positions that are scored together, each small enough to need little memory."""
 
 import copy
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,17 +34,36 @@ class LogprobTable(NamedTuple):
     """The token of each entry, or -1. None if an entry's column is its token."""
 
 
+class ScoringPlan(NamedTuple):
+    """The plan that stands for the rollout's, or for one branch of it."""
+
+    plan: Plan
+    kept_plan: KeptPlan | None
+    gathers: bool
+    """Whether the kept logits are all that a score needs."""
+
+
 class SequenceToScore:
-    """One text to score, with the plan that stands for the rollout's."""
+    """One text to score, and the plan for each of its positions."""
 
     def __init__(
         self, batch: SequenceBatch, index: int, start: Request, tokens: Ids, kept: Kept | None
     ) -> None:
         self.batch, self.index, self.tokens, self.kept = batch, index, tokens, kept
-        whole = plan_for(start.chain)
-        self.kept_plan = None if kept is None else KeptPlan(whole)
-        self.plan = self.kept_plan.plan if self.kept_plan else whole
-        self.forcing = TeacherForcing.along(start, tokens)
+        self.forcing, whole = TeacherForcing.along(start, tokens), plan_for(start.chain)
+
+        def for_scoring(plan: Plan) -> ScoringPlan:
+            if kept is None:
+                return ScoringPlan(plan, None, False)
+            kept_plan = KeptPlan(plan)
+            gathers = kept_plan.only_scales and batch.mask is None
+            return ScoringPlan(kept_plan.plan, kept_plan, gathers)
+
+        branches = list(map(for_scoring, whole.branches or [whole]))
+        self.plans: list[ScoringPlan] = branches * batch.length
+        if whole.between:
+            tracker, texts = whole.tracker(), map(self.forcing.generated, range(batch.length))
+            self.plans = [branches[tracker.branch(start.prompt, text)] for text in texts]
 
     def with_batch(self, batch: SequenceBatch, kept: Kept | None) -> Self:
         twin = copy.copy(self)
@@ -58,12 +76,14 @@ class SequenceToScore:
         most = _MOST_ON_A_GPU if getattr(batch.logits, "is_cuda", False) else _MOST_ON_A_CPU
         size = math.prod(batch.logits.shape) * batch.logits.itemsize
         budget = min(max(size // _BYTES_PER_LOGIT, _FEWEST_LOGITS), most)
-        budget = 0 if self.plan.stateful and not whole_rows else budget
         first, before, widest = 0, 0, 0
         for position in range(batch.length + 1):
             width = self._width(position, whole_rows) if position < batch.length else 0
             cost = batch.vocabulary if width < 0 else 4 * width  # A gathered logit takes more.
             is_full = max(widest, cost) * (position - first + 1) > budget
+            if before and width and not whole_rows:  # State moves one position at a time.
+                own = self.plans[position]
+                is_full |= own is not self.plans[first] or bool(own.plan.stateful)
             if is_full or width * before <= 0:
                 if before:
                     yield slice(first, position)
@@ -75,12 +95,7 @@ class SequenceToScore:
         kept = None if self.kept is None or whole_rows else self.kept[position]
         if self.tokens[position] < 0 or (kept is not None and not len(kept)):
             return 0
-        return len(kept) if kept is not None and self.gathers else -1
-
-    @functools.cached_property
-    def gathers(self) -> bool:
-        """Whether the kept logits are all that a score needs."""
-        return bool(self.kept_plan and self.kept_plan.only_scales and self.batch.mask is None)
+        return len(kept) if kept is not None and self.plans[position].gathers else -1
 
 
 @dataclass
@@ -94,31 +109,40 @@ class Chunk:
         return self.sequence.tokens[self.span]
 
     @property
+    def scoring(self) -> ScoringPlan:
+        return self.sequence.plans[self.span.start]
+
+    @property
+    def plan(self) -> Plan:
+        return self.scoring.plan
+
+    @property
     def logits(self) -> Any:
         batch = self.sequence.batch
         return batch.logits[(*batch.index(self.sequence.index), self.span)]
 
     def request(self, plan: Plan | None = None) -> Request:
-        """For the sequence's plan, or for one that is derived from it."""
+        """For its own plan, or for one that is derived from it."""
         own, forcing = self.sequence, self.sequence.forcing
-        plans: Any = plan or own.plan
+        plans: Any = plan or self.plan
+        kept_plan = self.scoring.kept_plan
         rows = own.batch.of_sequence(own.index, self.span)
-        if own.kept and own.kept_plan and any(ids is not None for ids in own.kept[self.span]):
+        if own.kept and kept_plan and any(ids is not None for ids in own.kept[self.span]):
             kept = own.kept[self.span]
-            if own.kept_plan.may_cut_first:
+            if kept_plan.may_cut_first:
                 mask = kept_sets.as_mask(kept, own.batch.vocabulary)
                 rows["mask"] = mask if rows["mask"] is None else mask & rows["mask"]
             else:
-                plans = [own.kept_plan.with_cut(plans, ids) for ids in kept]
+                plans = [kept_plan.with_cut(plans, ids) for ids in kept]
         request = forcing.at(self.span.start, chain=plans, **rows)._replace(state=self.state)
-        if not own.plan.reads_history:
+        if not self.plan.reads_history:
             return request._replace(prompt=(), generated=())
         positions = range(self.span.start, self.span.stop)
         return request._replace(generated=list(map(forcing.generated, positions)))
 
     def table(self, plan: Plan | None = None) -> LogprobTable:
         own = self.sequence
-        if own.kept and own.gathers and own.kept[self.span.start] is not None:
+        if own.kept and self.scoring.gathers and own.kept[self.span.start] is not None:
             return self._gathered(kept_sets.as_table(own.kept[self.span]))
         request = self.request(plan)
         return LogprobTable(backend_for(request).logprobs(request, exponentiate=False))
@@ -132,9 +156,7 @@ class Chunk:
             raise row_error(
                 row, ErrorCode.NAN if bool(xp.isnan(values[row]).any()) else ErrorCode.INFINITE
             )
-        return LogprobTable(
-            array_ops.log_softmax(values, math.prod(temperatures(self.sequence.plan))), ids
-        )
+        return LogprobTable(array_ops.log_softmax(values, math.prod(temperatures(self.plan))), ids)
 
     def values_at(self, ids: Ids) -> Any:
         """Some of each position's logits, in float64."""

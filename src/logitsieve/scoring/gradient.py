@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitsieve.chain import Context, Floats, Ids
-from logitsieve.core.arrays import to_numpy
+from logitsieve.core.arrays import read_logits, to_numpy, widen
 from logitsieve.plan.gradients import has_repetition_penalty, penalty_slopes, temperatures
 from logitsieve.scoring import array_ops
 from logitsieve.scoring.chunks import Chunk, LogprobTable, SequenceToScore
@@ -97,7 +97,7 @@ def _add_models(gradient: Tensor, chunk: Chunk, weights: Tensor) -> None:
 def _add_chains(gradient: Tensor, chunk: Chunk, of_logprob: Any, of_entropy: Any) -> None:
     table = chunk.table()
     part = _by_final_logits(chunk, table, of_logprob, of_entropy)
-    part /= math.prod(temperatures(chunk.sequence.plan))
+    part /= math.prod(temperatures(chunk.plan))
     if table.ids is not None:
         # On a CPU, `scatter_add_` would first copy all of these 16-bit rows to float32.
         rows, columns = np.nonzero(table.ids >= 0)
@@ -108,9 +108,10 @@ def _add_chains(gradient: Tensor, chunk: Chunk, of_logprob: Any, of_entropy: Any
         )
         gradient[entries] += found.to(gradient.dtype).to(gradient.device)
         return
-    if has_repetition_penalty(chunk.sequence.plan.stages):
+    if has_repetition_penalty(chunk.plan.stages):
         for row, position in enumerate(range(chunk.span.start, chunk.span.stop)):
-            ids, slopes = _penalty_slopes(Chunk(chunk.sequence, slice(position, position + 1), ()))
+            one = Chunk(chunk.sequence, slice(position, position + 1), chunk.state)
+            ids, slopes = _penalty_slopes(one)
             factors = array_ops.to_device_of(part, slopes.astype(chunk.sequence.batch.result_type))
             part[row, array_ops.to_device_of(part, ids)] *= factors
     gradient += part
@@ -124,8 +125,8 @@ def _by_final_logits(chunk: Chunk, table: LogprobTable, of_logprob: Any, of_entr
     if of_logprob is not None:
         of_logprob = of_logprob[:, None].to(mixed.device).to(mixed.dtype).where(is_kept, 0)
         part.scatter_(1, columns, of_logprob)
-    is_mixture = chunk.sequence.plan.is_mixture
-    for chance, plan in chunk.sequence.plan.outcomes() if is_mixture else [(1.0, None)]:
+    is_mixture = chunk.plan.is_mixture
+    for chance, plan in chunk.plan.outcomes() if is_mixture else [(1.0, None)]:
         outcome = chunk.table(plan) if is_mixture else table
         probs = outcome.logprobs.exp()
         if of_logprob is not None:  # The outcome counts by its share of the token's probability.
@@ -141,8 +142,13 @@ def _by_final_logits(chunk: Chunk, table: LogprobTable, of_logprob: Any, of_entr
 def _penalty_slopes(chunk: Chunk) -> tuple[Ids, Floats]:
     """The tokens in one position's history, and what repetition penalties multiply each by."""
     own = chunk.sequence
-    context = Context(own.forcing.start.prompt, own.forcing.generated(chunk.span.start))
+    negative = own.batch.of_sequence(own.index, chunk.span.start)["negative"]
+    context = Context(
+        own.forcing.start.prompt,
+        own.forcing.generated(chunk.span.start),
+        None if negative is None else widen(read_logits(negative)[0]),
+    )
     ids = np.union1d(context.prompt, context.generated)
     row = np.zeros(own.batch.vocabulary)
     row[ids] = to_numpy(chunk.values_at(ids[None]), "logits")[0]
-    return ids, penalty_slopes(own.plan, row, ids, context)
+    return ids, penalty_slopes(chunk.plan, row, ids, context, chunk.state)

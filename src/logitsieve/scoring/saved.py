@@ -21,6 +21,8 @@ class SavedChunks:
         self, batch: SequenceBatch, sequences: list[SequenceToScore], chunks: list[Chunk]
     ) -> None:
         self._batch = batch.with_rows(None, None)
+        if not any(chunk.plan.unlowered for chunk in chunks):  # Only a user's stage reads them.
+            self._batch.negative = None
         self._sequences = [one.with_batch(self._batch, None) for one in sequences]
         self._chunks = [(chunk.sequence.index, chunk.span, chunk.state) for chunk in chunks]
         self._sizes = [

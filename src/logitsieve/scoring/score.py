@@ -1,11 +1,13 @@
 """The log-probabilities of given tokens, for training and evaluation."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from logitsieve.backends.custom_stages import one_step
 from logitsieve.backends.dispatch import backend_for
 from logitsieve.chain import Chain, Floats
 from logitsieve.core.arrays import has_tangent, like_input, narrow, to_numpy, wants_gradient
@@ -73,7 +75,8 @@ def score(
         kept: The survivors at each position, from `draw(kept=True)`, in place of the chain's cuts.
             They are nested like `tokens`, with ids or None for each, or are one array padded with
             -1. None for a position keeps every token there. A token that its set lacks gets `-inf`.
-            If a stage of your own removes a token that the set holds, the call raises.
+            A `Cut` of your own is replaced too. If another stage of yours removes a token that
+            the set holds, the call raises.
         raw: Whether to compute `raw_logprob`, which takes a pass over all the logits.
         entropy: Whether to compute `entropy`.
         prompt: The prompt's token ids, for all sequences or for each.
@@ -126,13 +129,12 @@ def _score(sequence: SequenceToScore, numbers: Floats, entropy: bool) -> list[Ch
     logprobs, _, entropies = numbers
     logprobs[sequence.tokens >= 0] = -math.inf  # It stays so where nothing was kept.
     forcing, chunks, spans = sequence.forcing, [], list(sequence.spans())
-    moves = bool(sequence.plan.stateful) and len(spans) > 1
-    moving = up_to_last_state(sequence.plan) if moves else None
+    moving = functools.cache(up_to_last_state)
     for span in spans:
         chunks.append(chunk := Chunk(sequence, span, forcing.state))
-        with sequence.batch.naming(sequence.index, span.start):
+        with sequence.batch.naming(sequence.index, span.start), one_step():
             refuse_custom_cuts(chunk)
-            if entropy or sequence.gathers:
+            if entropy or chunk.scoring.gathers:
                 table = chunk.table()
                 logprobs[span] = to_numpy(chunk.logprobs_in(table), "logprob")
                 entropies[span] = (
@@ -141,9 +143,11 @@ def _score(sequence: SequenceToScore, numbers: Floats, entropy: bool) -> list[Ch
             else:
                 request = chunk.request()
                 logprobs[span] = backend_for(request).logprobs_of(request, chunk.tokens)
-            if moving is not None and logprobs[span.start] > -math.inf:
-                forcing.advance(chunk.request(moving), int(chunk.tokens[0]))
-                forcing.state = forcing.state[0]
+            if chunk.plan.stateful and len(spans) > 1:
+                request = chunk.request(moving(chunk.plan))
+                if logprobs[span.start] > -math.inf:
+                    forcing.advance(request, int(chunk.tokens[0]))
+                    forcing.state = forcing.state[0]
     return chunks
 
 

@@ -60,9 +60,9 @@ class SequenceBatch:
         return (*self.shape, self.length)
 
     def with_rows(self, logits: Any, mask: Any) -> Self:
-        """A copy that has these logits and this packed mask, and no negative logits."""
+        """A copy that has these logits and this packed mask."""
         twin = copy.copy(self)
-        twin.logits, twin.mask, twin.negative = logits, mask, None
+        twin.logits, twin.mask = logits, mask
         return twin
 
     def read_mask(self, mask: Any, on_host: bool) -> None:

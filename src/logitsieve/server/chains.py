@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from logitsieve.chain import Chain
+from logitsieve.chain import Chain, flattened
 from logitsieve.generation.metered_tokenizer import MeteredTokenizer
 from logitsieve.generation.model import LoadedModel
 from logitsieve.plan import plan_for
@@ -107,14 +107,14 @@ def _from_fields(
 
 
 def _check_stages(chain: Chain, param: str) -> None:
-    if len(chain) > limits.MAX_STAGES:
+    if len(flattened(chain)) > limits.MAX_STAGES:
         raise limits.exceeded(param, limits.MAX_STAGES, "stages")
 
 
 def check_mixture(chain: Chain) -> None:
     """For `logprobs`, the chain runs once for each way in which its XTC stages can fire."""
     gates = sum(0 < chance < 1 for chance in plan_for(chain).chances)
-    if len(chain) * 2**gates > limits.MAX_MIXTURE_STAGES:
+    if len(flattened(chain)) * 2**gates > limits.MAX_MIXTURE_STAGES:
         most = limits.MAX_MIXTURE_STAGES // 2**gates
         raise limits.exceeded("logprobs", most, f"stages if it has logprobs and {gates} XTC stages")
 

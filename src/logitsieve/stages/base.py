@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsieve.chain import Context, Floats, Stage
+from logitsieve.chain import Chain, Context, Floats, Stage
 from logitsieve.stages.op import Op
 from logitsieve.stages.parameters import Biases, BiasMap, Domain, Phrase, Tokens, ids_of
 from logitsieve.stages.rowmath import survivors
@@ -22,6 +22,7 @@ class Vocabulary(Protocol):
 
     def spellings(self, word: str) -> list[Phrase]: ...
     def breakers(self, text: str) -> list[Phrase]: ...
+    def marker(self, text: str) -> tuple[int, ...]: ...
 
 
 class Traits(NamedTuple):
@@ -161,6 +162,11 @@ def builtin(cls: type[_S]) -> type[_S]:
     cls._home = cls.__module__
     STAGES[cls.__name__] = dataclass(frozen=True, repr=False)(cls)
     return cls
+
+
+def with_ids(stages: Iterable[Stage], vocabulary: Vocabulary) -> Chain:
+    """The stages with ids in place of any text that they name."""
+    return Chain(one.resolved(vocabulary) if isinstance(one, Builtin) else one for one in stages)
 
 
 def is_builtin(stage: Stage) -> bool:

@@ -13,7 +13,9 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from logitsieve.support.limits import MAX_VOCABULARY
+from logitsieve.chain import Chain, Stage
+from logitsieve.support.late_import import import_whole
+from logitsieve.support.limits import MAX_MARKER_TOKENS, MAX_VOCABULARY
 
 Phrase = int | tuple[int, ...]
 """A token id, or several in a row."""
@@ -202,6 +204,43 @@ class Biases(Domain):
 
     def __str__(self) -> str:
         return "a mapping from token ids in [0, 2**24), or tuples of ids, to finite numbers or -inf"
+
+
+@dataclass(frozen=True)
+class Marker(Domain):
+    """One run of tokens. `usual` is text that people commonly choose."""
+
+    optional: bool = False
+    usual: str | None = None
+
+    def clean(self, value: Any) -> Phrase | str | None:
+        if (value is None and self.optional) or (isinstance(value, str) and value):
+            return value
+        phrase = _phrase(value.tolist() if hasattr(value, "tolist") else value)
+        if len(ids_of(phrase)) > MAX_MARKER_TOKENS:
+            raise ValueError(value)
+        return phrase
+
+    def __str__(self) -> str:
+        text = f"a token id in [0, 2**24), a tuple of up to {MAX_MARKER_TOKENS} ids, or text"
+        return text + ", or None" * self.optional
+
+
+class Branch(Domain):
+    def clean(self, value: Any) -> Chain:
+        if isinstance(value, str):
+            try:  # The parser is built on the stages, so it cannot be imported with them.
+                value = import_whole("logitsieve.syntax").parse(value)
+            except ValueError:
+                raise ValueError(value) from None
+        if not isinstance(value, Stage | Chain):
+            raise TypeError(value)
+        if any(stage._chain_parameters for stage in Chain([value])):
+            raise ValueError(value)
+        return Chain([value])
+
+    def __str__(self) -> str:
+        return "a stage or a chain, with no Between in it"
 
 
 # Options that several stages share. Each stands for a way in which engines differ.

@@ -5,6 +5,7 @@ MAX_STAGES = 256
 MAX_CHAIN_BYTES = 2**20
 # `probs` mixes every combination of random gates, so its cost doubles with each one.
 MAX_GATES = 4
+MAX_MARKER_TOKENS = 256
 MAX_VLLM_FEEDBACK = 8
 MAX_SETTINGS_BYTES = 2**24
 # JSON may hold a long prompt. Scripts, Python and YAML are slower to read, and are never so long.

@@ -52,7 +52,7 @@ def test_draws_on_real_rows(real, gpu, full_size):
     assert differing < draws / 10_000
 
 
-@pytest.mark.parametrize("stage", STAGES.values())
+@pytest.mark.parametrize("stage", [cls for cls in STAGES.values() if cls is not ls.Between])
 def test_each_stage_on_real_rows(stage, real, full_size):
     chain = ls.Temperature(1.2) | usual(stage) | ls.PresencePenalty(0.3)
     given = HISTORY | {"negative": real[0]}

@@ -25,7 +25,7 @@ Launcher.__call__ = checked
 logits = torch.zeros(17, 151_936, dtype=dtype)
 ls.sample(logits, "TopP(0.9)", prompt=torch.arange(5), **FLAG)
 ls.draw(logits, "", mask=logits > 0, **FLAG)
-ls.Sampler("", **FLAG)(logits)
+ls.Sampler("Between(1, 2)", **FLAG)(logits)
 print(*sorted(kernel.name for kernel in kernels))
 
 count = len(kernels)
@@ -58,7 +58,9 @@ def test_every_kernel_compiles_and_a_new_chain_compiles_nothing(capability, dtyp
     pytest.importorskip("triton")
     result = run_python(f"import sys; sys.argv[1:] = {capability}, {dtype!r}\n{COMPILE_ONLY}")
     fast_path = "" if dtype == "float64" else "run_fast_path "
-    kernels = f"append_ids pack_mask {fast_path}record_tokens run_programs summarise"
+    kernels = (
+        f"append_ids choose_branches pack_mask {fast_path}record_tokens run_programs summarise"
+    )
     assert result.stdout.splitlines() == [kernels, "0", "stack: run_programs"], result.stderr[
         -3000:
     ]

@@ -1,5 +1,6 @@
 """The draws of one run of a decoding loop, with their scores and errors."""
 
+import contextvars
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 from logitsieve.adapters._tracker import TokenTracker
 from logitsieve.adapters.transformers.loop_frames import DecodingLoop, own_loop_error
 from logitsieve.adapters.transformers.options import token_ids, torch
+from logitsieve.backends.custom_stages import one_step
 from logitsieve.chain import Ids
 from logitsieve.core.arrays import Array
 from logitsieve.core.errors import RowError, row_error
@@ -86,8 +88,9 @@ class LoopSampler:
         else:
             tracker.follow(length, input_ids[:, -1].numpy(force=True))
         negative = self._negative and self._negative(input_ids[:, tracker.prompt_length :])
-        logprobs = _logprobs(tracker.sampler, scores, negative) if self._keeps_scores else None
-        tokens, errors = tracker.draw(scores, negative=negative), dict[int, ValueError]()
+        with one_step():
+            logprobs = _logprobs(tracker.sampler, scores, negative) if self._keeps_scores else None
+            tokens, errors = tracker.draw(scores, negative=negative), dict[int, ValueError]()
         if (failed := tracker.newest < 0).any():
             rows = np.flatnonzero(failed & ~self._finished).tolist()
             errors = {row: _error(tracker.sampler, row, scores, negative) for row in rows}
@@ -139,7 +142,8 @@ def _logprobs(sampler: Sampler, scores: Any, negative: Any) -> Any:
         found = torch.full_like(scores, -np.inf)
         rows = (sampler.copy()(scores, negative=negative) >= 0).nonzero()[:, 0].tolist()
         if rows:
-            found[rows] = _logprobs_of(rows, sampler, scores, negative)
+            # In a context of its own, since its rows have other indices than the step's.
+            found[rows] = contextvars.Context().run(_logprobs_of, rows, sampler, scores, negative)
         return found
 
 

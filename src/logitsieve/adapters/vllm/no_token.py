@@ -25,6 +25,9 @@ def unbanned_token(params: Any, plan: Plan, vocabulary: int, is_alone: bool) -> 
     """
     if plan.unlowered:
         return None
+    if plan.between:
+        tokens = [unbanned_token(params, one, vocabulary, is_alone) for one in plan.branches]
+        return None if None in tokens else tokens[0]
     allowed = set(params.allowed_token_ids) if params.allowed_token_ids else None
     banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
     # Whether `allowed` and `banned` tell all that can have been removed so far.

@@ -37,9 +37,9 @@ _NO_HISTORY = (0, 0, 0, 0, 0)
 Column = int | list[int] | Array
 
 
-def prepare(batch: Batch) -> None:
-    """Have the batch's kernel ready, or raise `KernelError`."""
-    loaded_kernel(_FORMATS[batch.logits.dtype][1])
+def prepare(dtype: np.dtype[Any]) -> None:
+    """Have the kernel for such logits ready, or raise `KernelError`."""
+    loaded_kernel(_FORMATS[dtype][1])
 
 
 def pick(batch: Batch) -> Ids:
@@ -125,6 +125,12 @@ def _kept_ids(room: Array, token: int) -> Array | None:
 def logprobs(batch: Batch, gates: int) -> tuple[Array, Ids]:
     out = np.full(batch.logits.shape, -np.inf, _FORMATS[batch.logits.dtype][1])
     return out, _run(batch, layout.LOGPROBS, gates, out)
+
+
+def logits(batch: Batch, gates: int) -> tuple[Array, Ids]:
+    """The rows as they leave the chain, in float64."""
+    out = np.empty(batch.logits.shape)
+    return out, _run(batch, layout.LOGITS, gates, out)
 
 
 def probs(batch: Batch) -> tuple[Array, Ids]:

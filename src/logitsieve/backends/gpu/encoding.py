@@ -39,6 +39,7 @@ class Capacity(NamedTuple):
     states: int = 0
     reads_history: int = False
     has_fast_path: int = False
+    has_branches: int = False
 
     def __or__(self, other: Self) -> "Capacity":
         return Capacity(*map(max, self, other))
@@ -54,11 +55,30 @@ class Program:
 
 def encode(plan: Plan) -> Program:
     if (program := plan.encoded.get("gpu")) is None:
-        program = plan.encoded["gpu"] = _encode(plan)
+        program = plan.encoded["gpu"] = (
+            _encode_branches(plan) if plan.between else _encode(plan, plan.reads_history)
+        )
     return program
 
 
-def _encode(plan: Plan) -> Program:
+def _encode_branches(plan: Plan) -> Program:
+    """The table that kernels/branches.py reads, and then a program for each distinct branch."""
+    assert plan.between is not None
+    start, end, closing = plan.between.markers
+    programs = {one: _encode(one, reads_history=True) for one in dict.fromkeys(plan.branches)}
+    budget = _count(-1 if plan.between.budget is None else plan.between.budget)
+    table = [int(layout.BRANCH_TABLE), budget, len(start), len(end), len(closing), *start, *end]
+    sizes = (len(one.words) for one in programs.values())
+    offsets = itertools.accumulate(sizes, initial=len(table) + len(plan.branches))
+    table += map(dict(zip(programs, offsets, strict=False)).__getitem__, plan.branches)
+    words = np.concatenate([np.array(table, np.float64), *(one.words for one in programs.values())])
+    capacity = Capacity(words=len(words), has_branches=True)
+    for one in programs.values():
+        capacity |= one.capacity
+    return Program(words, capacity, hashlib.blake2b(words.data).digest())
+
+
+def _encode(plan: Plan, reads_history: bool) -> Program:
     ops = [op for op, *_ in plan.program]
     drafts = [draft for instruction in plan.program for draft in _instructions(instruction)]
     tables_at = int(layout.INSTRUCTIONS_AT) + len(drafts) * int(layout.INSTRUCTION_WORDS)
@@ -84,7 +104,7 @@ def _encode(plan: Plan) -> Program:
         whole=whole,
         span=span,
         sees_prompt=any(op.sees_prompt for op in penalties),
-        reads_history=plan.reads_history,
+        reads_history=reads_history,
         named=tables_at + len(tables),
         named_count=len(named),
         watched=max(learners, default=0),
@@ -102,7 +122,7 @@ def _encode(plan: Plan) -> Program:
         named=len(named),
         sortable=max(map(_sortable, ops), default=0),
         states=len(plan.initial_state),
-        reads_history=plan.reads_history,
+        reads_history=reads_history,
         has_fast_path=fast_path.applies,
     )
     return Program(words, capacity, hashlib.blake2b(words.data).digest())

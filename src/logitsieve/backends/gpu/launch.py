@@ -12,6 +12,7 @@ from logitsieve.backends.gpu.cached_launcher import Launcher
 from logitsieve.backends.gpu.device_logits import DeviceLogits, row_stride
 from logitsieve.backends.gpu.encoding import Capacity
 from logitsieve.backends.gpu.kernels import block_maxima, layout
+from logitsieve.backends.gpu.kernels.branches import choose_branches
 from logitsieve.backends.gpu.kernels.fast_path.kernel import run_fast_path
 from logitsieve.backends.gpu.kernels.general import run_programs
 from logitsieve.backends.gpu.kernels.history_updates import record_tokens
@@ -27,6 +28,7 @@ _summarise = Launcher(block_maxima.summarise, num_warps=4)
 # With more warps, or a limit that lets two programs share a multiprocessor, its registers spill.
 _run_fast_path = Launcher(run_fast_path, num_warps=8)
 _run_programs = Launcher(run_programs, num_warps=16)
+_choose_branches = Launcher(choose_branches)
 _record_tokens = Launcher(record_tokens)
 
 
@@ -52,7 +54,8 @@ def launch(
     tokens: torch.Tensor | None = None,
 ) -> Results:
     size, vocabulary, device = rows.size, rows.vocabulary, rows.device
-    requests, capacity = arguments.requests, arguments.capacity
+    capacity = arguments.capacity
+    requests = _with_branches(arguments.requests) if capacity.has_branches else arguments.requests
     blocks = -(-vocabulary // BLOCK)
     tiles, width = -(-blocks // TILE), max(1 << (blocks - 1).bit_length(), _FEWEST_FAST_BLOCKS)
     is_precise = rows.logits.dtype == torch.float64
@@ -125,6 +128,13 @@ def record(arguments: LaunchArguments, results: Results) -> None:
     form = tokens.device if _are_aligned(*requests, tokens, state) and history < 2**31 else None
     numbers = (arguments.slot_count, history, arguments.capacity.states)
     _record_tokens(form, tokens.shape[0], tokens, state, requests, *numbers)
+
+
+def _with_branches(requests: Requests) -> Requests:
+    starts, (count, history) = torch.empty_like(requests.starts), requests.history.shape
+    form = starts.device if _are_aligned(*requests, starts) and history < 2**31 else None
+    _choose_branches(form, count, requests, history, starts)
+    return requests._replace(starts=starts)
 
 
 def _are_aligned(*tensors: torch.Tensor) -> bool:

@@ -51,6 +51,8 @@ class PreparedBuffers:
         capacity = functools.reduce(
             operator.or_, (_program(plan).capacity for plan in plans), USUAL_CAPACITY
         )
+        # A graph that is captured now must serve a row that is given a `Between` later.
+        capacity = capacity._replace(has_branches=history > 0)
         with torch.inference_mode(False):  # Else they could be written to only in that mode.
             zeros = functools.partial(torch.zeros, device=device)
             self._counters = zeros((5, size + size % 2), dtype=torch.int64)

@@ -26,6 +26,7 @@ _CHAINS = [
     "TopK(5) | XTC(0.05) | Temperature(1.5)",  # This one takes the general kernel.
     "Temperature(1.2)",
     "TopP(0.5)",
+    "Between(0, 9, inside=TopK(2), budget=0, closing=[8, 9])",
 ]
 _OUTPUTS = Outputs(top=2, raw=True)
 _TOLERANCE = 1e-3
@@ -95,7 +96,7 @@ def _awkward_rows(size: int) -> tuple[torch.Tensor, Any]:
     rows[4, [0, size - 1]] = 1
     rows[5, size // 2] = np.nan
     mask = np.ones(rows.shape, bool)
-    mask[2:, : size // 3] = False
+    mask[2:6, : size // 3] = False
     return torch.from_numpy(rows), mask
 
 

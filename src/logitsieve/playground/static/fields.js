@@ -11,7 +11,9 @@ export function isUnfinished(typed) {
 // A decimal comma becomes a point, and a list or a mapping needs neither brackets nor quotes.
 export function asChainText(typed, { holds, default: usual }) {
   const text = typed.trim();
-  if (holds !== "value" && !/^[[({]/.test(text)) {
+  if (holds === "chain") return text || usual;
+  if (holds === "marker" && text && !/^(None$|[[(]\d)/.test(text)) return asItem(text);
+  if (["list", "mapping"].includes(holds) && !/^[[({]/.test(text)) {
     const items = text.match(/(?:"[^"]*"|'[^']*'(?=\s*(?:[,:]|$))|[^,])+/g) ?? [];
     if (holds === "list") return `[${items.map(asItem).join(", ")}]`;
     const pairs = items.map((item) => item.match(/^(.+):(.*)$/) ?? [item, item, "None"]);
@@ -27,9 +29,10 @@ function asItem(typed) {
 }
 
 // Why a field's text cannot go into the chain, where it would spill into other parameters.
-export function faultOf(text) {
+export function faultOf(text, holds) {
   if (THOUSANDS.test(text)) return `could be ${text.replace(",", ".")} or ${text.replace(",", "")}: type one of those`;
   let rest = text.replace(STRING, "0");
   while (GROUP.test(rest)) rest = rest.replace(GROUP, "0");
+  if (holds === "chain") rest = rest.replaceAll("|", "");
   return /[,=|#'"[\](){}]/.test(rest) ? "takes one value, with any brackets and quotes closed" : null;
 }

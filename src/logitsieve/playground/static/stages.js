@@ -23,8 +23,9 @@ export class StageList {
   // A field that does not hold one value.
   mistake() {
     for (const [stage, { name, values }] of this.stages.entries()) {
-      for (const [parameter, text] of Object.entries(values)) {
-        if (faultOf(text)) return { message: `${name}: ${parameter} ${faultOf(text)}`, stage };
+      for (const parameter of this.kinds.get(name).parameters) {
+        const fault = faultOf(values[parameter.name], parameter.holds);
+        if (fault) return { message: `${name}: ${parameter.name} ${fault}`, stage };
       }
     }
     return null;

@@ -6,7 +6,7 @@ from typing import Any
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.plan import ChainLike, plan_for
-from logitsieve.plan.queries import UnresolvedTexts
+from logitsieve.plan.queries import UnresolvedTexts, between_in, one_side
 from logitsieve.settings.assembly import why_unused
 from logitsieve.settings.auditing import search
 from logitsieve.settings.auditing.advice import Advice, advise
@@ -22,6 +22,7 @@ from logitsieve.stages.edit import Ban
 from logitsieve.stages.parameters import brief
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
+from logitsieve.syntax import parse
 
 
 def audit(settings: Settings | ChainLike) -> Audit:
@@ -41,10 +42,11 @@ def audit(settings: Settings | ChainLike) -> Audit:
         ('deterministic', array([5. , 4.9]), [0])
     """
     if not isinstance(settings, Settings):
-        chain = plan_for(settings).chain
+        chain = plan_for(_with_stand_in_markers(settings)).chain
         idle = _idle_stages(chain)
         findings = [Finding(Topic.NO_EFFECT, str(chain[i]), why) for i, why in idle.items()]
-        links = [Link(str(stage), "", {}) for stage in chain]
+        shown = parse(settings) if isinstance(settings, str) else Chain([settings])
+        links = [Link(str(stage), "", {}) for stage in shown]
         return Audit(*_judge(chain), tuple(findings), None, chain, tuple(links), {}, "")
 
     verdict, counterexample, risks = _judge_settings(settings)
@@ -73,6 +75,19 @@ def audit(settings: Settings | ChainLike) -> Audit:
         known.spelling,
         known.has_base,
     )
+
+
+def _with_stand_in_markers(given: ChainLike) -> ChainLike:
+    """Which ids a `Between` has for its markers changes no verdict, so text needs no tokenizer."""
+    chain = parse(given) if isinstance(given, str) else given
+    if not isinstance(chain, Chain | Stage) or (between := between_in(Chain([chain]))) is None:
+        return chain
+    if not UnresolvedTexts([between.header]):
+        return chain
+    others = plan_for(one_side(Chain([chain]), "inside")), plan_for(between.outside)
+    first = max(plan.largest_id for plan in others) + 1
+    stand_in = dataclasses.replace(between, start=first, end=first + 1, closing=None)
+    return Chain(stand_in if stage is between else stage for stage in Chain([chain]))
 
 
 def _judge_settings(
@@ -126,13 +141,16 @@ def _older_verdicts(settings: Settings, verdict: Verdict) -> Iterator[Finding]:
 
 
 def _judge(chain: Chain) -> tuple[Verdict, search.Counterexample | None]:
-    if carry(chain)[-1].is_argmax:
+    between, sides = between_in(chain), search.sides_of(chain)
+    can_force = between is not None and between.budget is not None
+    sides = [side for side in sides if not carry(side.stages)[-1].is_argmax]
+    if not (sides or can_force):
         return "argmax", None
-    untied = carry(chain, ties=False)[-1]
-    if untied.is_deterministic and not untied.is_argmax:
-        found = search.find(chain, search.can_differ)
+    untied = [carry(side.stages, ties=False)[-1] for side in sides]
+    if all(one.is_deterministic and not one.is_argmax for one in untied):
+        found = search.find(chain, sides, search.can_differ) or search.forced(chain)
         return ("deterministic", found) if found else ("unknown", None)
-    found = search.find(chain, search.is_random)
+    found = search.find(chain, sides, search.is_random)
     return ("random", found) if found else ("unknown", None)
 
 

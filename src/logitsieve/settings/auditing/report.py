@@ -189,6 +189,8 @@ class Audit(Versioned):
         if len(ranked) < len(found.logits):
             logits += f", all others {FILLER:g}"
         lines.append(f"  With the logits {{{logits}}}")
+        if found.prompt:
+            lines.append(f"  and the prompt {_short(str(found.prompt), 60)}, which opens a span")
         if found.generated:
             lines.append(f"  after generating {_short(str(found.generated), 60)}")
         if found.negative is not None:

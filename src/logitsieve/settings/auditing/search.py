@@ -10,6 +10,7 @@ import numpy as np
 
 from logitsieve.chain import Chain, Floats, Ids
 from logitsieve.plan import Plan, plan_for
+from logitsieve.plan.queries import between_in, one_side
 from logitsieve.sampling import probs
 from logitsieve.stages.edit import Allow
 from logitsieve.stages.history import RepetitionPenalty
@@ -57,24 +58,66 @@ def is_random(found: Counterexample) -> bool:
     return bool(np.count_nonzero(found.probs) > 1 and 1 - found.probs.max() >= NOTICEABLE)
 
 
+class Side(NamedTuple):
+    """A flat chain that can run, and the prompt that makes it do so."""
+
+    stages: Chain
+    prompt: list[int]
+
+
+def sides_of(chain: Chain) -> list[Side]:
+    if (between := between_in(chain)) is None:
+        return [Side(chain, [])]
+    inside = Side(one_side(chain, "inside"), list(between.markers.start))
+    return [Side(one_side(chain, "outside"), []), *[inside] * (between.budget != 0)]
+
+
 def find(
-    chain: Chain, shows: Callable[[Counterexample], bool], plain: bool = False
+    chain: Chain, sides: list[Side], shows: Callable[[Counterexample], bool]
+) -> Counterexample | None:
+    return next(filter(None, (_find(chain, side, shows) for side in sides)), None)
+
+
+def _find(
+    chain: Chain, side: Side, shows: Callable[[Counterexample], bool], plain: bool = False
 ) -> Counterexample | None:
     spent = 0
-    for logits, generated, negative in _candidates(chain, plain):
-        try:
-            given: dict[str, Any] = {"generated": generated, "negative": negative}
-            result = probs(logits, chain, backend="reference", **given)
-        except (ValueError, IndexError):  # No token was left, or a user's stage needs more ids.
-            result = np.zeros(len(logits))
-        found = Counterexample(logits, [], generated, negative, result)
-        if shows(found):
+    for logits, generated, negative in _candidates(plan_for(chain), side.stages, plain):
+        if shows(found := _tried(chain, logits, side.prompt, generated, negative)):
             return found
-        spent += max(len(logits), _LEAST_COST) * max(len(chain), 1)
+        spent += max(len(logits), _LEAST_COST) * max(len(side.stages), 1)
         if spent > _BUDGET:
             # A large id makes every try dear, and histories can use it up before many shapes.
-            return None if plain else find(chain, shows, plain=True)
+            return None if plain else _find(chain, side, shows, plain=True)
     return None
+
+
+def forced(chain: Chain) -> Counterexample | None:
+    """A step at which a spent budget forces another token than the top one."""
+    plan = plan_for(chain)
+    if (between := plan.between) is None or between.budget is None or between.budget > _LARGEST_ROW:
+        return None
+    top = min(set(range(len(markers := _marker_ids(plan)) + 1)) - set(markers))
+    logits = np.full(max(plan.largest_id, top) + 1, FILLER)
+    logits[top] = 5.0
+    negative = np.zeros(len(logits)) if plan.needs_negative else None
+    found = _tried(chain, logits, list(between.markers.start), [top] * between.budget, negative)
+    return found if can_differ(found) else None
+
+
+def _marker_ids(plan: Plan) -> list[int]:
+    return [token for ids in plan.between.markers for token in ids] if plan.between else []
+
+
+def _tried(
+    chain: Chain, logits: Floats, prompt: list[int], generated: list[int], negative: Floats | None
+) -> Counterexample:
+    try:
+        given: dict[str, Any] = {"prompt": prompt, "generated": generated, "negative": negative}
+        result = probs(logits, chain, backend="reference", **given)
+    except (ValueError, IndexError):  # No token was left, or a user's stage needs more ids.
+        result = np.zeros(len(logits))
+    return Counterexample(logits, prompt, generated, negative, result)
 
 
 def _numbers(chain: Chain, *names: str) -> list[float]:
@@ -114,10 +157,10 @@ class _Cast(NamedTuple):
     ending: list[int]
 
 
-def _casts(plan: Plan, longest: int) -> list[_Cast]:
+def _casts(plan: Plan, markers: list[int], longest: int) -> list[_Cast]:
     """Tokens that the chain says nothing of; then each of a few that it names, first or second."""
     listed = [op for op, *_ in plan.program if op.rule != Rule.ALLOW]
-    named = [token for op in listed for ids in op.sequences for token in ids]
+    named = markers + [token for op in listed for ids in op.sequences for token in ids]
     allowed = next((list(stage.ids) for stage in plan.chain if type(stage) is Allow), [])
     unnamed = np.setdiff1d(np.arange(longest + len(named) + len(allowed) + 2), named + allowed)
     usual = np.concatenate([allowed, unnamed]).astype(np.int64)
@@ -140,10 +183,12 @@ def _histories(plan: Plan) -> list[tuple[int, int]]:
     return list(dict.fromkeys([(0, 0), (0, 1), (1, 1), (0, repeat), (1, repeat), (0, wait)]))
 
 
-def _candidates(chain: Chain, plain: bool) -> Iterator[tuple[Floats, list[int], Floats | None]]:
+def _candidates(
+    whole: Plan, chain: Chain, plain: bool
+) -> Iterator[tuple[Floats, list[int], Floats | None]]:
     """Logits, the tokens generated and the negative logits, the simplest first."""
     plan, shapes = plan_for(chain), _shapes(chain)
-    casts, histories = _casts(plan, max(map(len, shapes))), _histories(plan)
+    casts, histories = _casts(plan, _marker_ids(whole), max(map(len, shapes))), _histories(plan)
     # At 0 the smallest gaps can be written, and the repetition penalty multiplies.
     tries_zero = any(isinstance(stage, RepetitionPenalty | Temperature) for stage in chain)
     tops = [5.0, 0.0] if tries_zero else [5.0]
@@ -153,12 +198,12 @@ def _candidates(chain: Chain, plain: bool) -> Iterator[tuple[Floats, list[int], 
     indices = itertools.product(*(range(len(axis)) for axis in (shapes, casts, histories, tops)))
     for shape, cast, history, top in sorted(indices, key=_complexity):
         ids, (who, times) = casts[cast].ids[: len(shapes[shape])], histories[history]
-        logits = np.full(max(plan.largest_id, ids.max()) + 1, FILLER)
+        logits = np.full(max(whole.largest_id, ids.max()) + 1, FILLER)
         logits[ids] = tops[top] - shapes[shape][: len(ids)]
         if np.count_nonzero(logits == logits.max()) > 1:
             continue
         negative = None
-        if plan.needs_negative:
+        if whole.needs_negative:
             negative = np.zeros(len(logits))
             negative[ids[(shape + who) % 2]] = 10.0
         yield logits, [int(ids[who])] * times + casts[cast].ending, negative

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from logitsieve.chain import Chain, Stage
+from logitsieve.chain import Chain, Stage, flattened
 from logitsieve.plan import ChainLike
+from logitsieve.plan.queries import between_in, one_side
 from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE, could_overturn
 from logitsieve.settings.converting.carrying import carried_over, own_values
 from logitsieve.settings.converting.equivalence import same_order, simplified, without_tie_rules
@@ -143,7 +144,7 @@ class _Target:
     ) -> None:
         self._profile, self._ends, self._carried = profile, ends, carried
         self._stages = stages
-        self._wanted = list(map(_whole_windows, simplified(stages)))
+        self._wanted = list(map(_whole_windows, simplified(one_side(stages, "outside"))))
 
     def nearest(
         self, own: dict[str, Any] | None = None, findings: Iterable[Finding] = ()
@@ -159,14 +160,25 @@ class _Target:
         if not attempts:
             raise refusal
         best = min(attempts, key=lambda attempt: len(attempt.differences))
+        best.differences[:0] = self._without_between()
         is_whole = not (self._beside_the_chain(left_out, []) or unread_in(list(findings)))
         if best.differences and is_whole:
             best.notes.extend(self._offer())
         return best
 
+    def _without_between(self) -> Iterator[str]:
+        """The settings are written for the outside chain."""
+        if (between := between_in(self._stages)) is None:
+            return
+        lost = f"{between.header} cannot be expressed in {self._profile.name}"
+        if simplified(one_side(self._stages, "inside")) != simplified(self._wanted):
+            yield f"{lost}: its settings hold one chain, so the outside one would run inside too"
+        if between.budget is not None:
+            yield f"{lost}: its sampling settings hold no budget, so nothing would close a span"
+
     def _offer(self) -> Iterator[str]:
         """The request that has vLLM run the very chain, through logitsieve's adapter."""
-        stages = self._stages
+        stages = flattened(self._stages)
         if (
             self._profile.family == "vllm"
             and all(is_builtin(stage) and not isinstance(stage, Guidance) for stage in stages)
@@ -174,7 +186,7 @@ class _Target:
         ):
             # A model's generation config can set this penalty, which the adapter refuses.
             fields = self._carried | {"repetition_penalty": 1.0}
-            fields["vllm_xargs"] = {"logitsieve_chain": str(Chain(stages))}
+            fields["vllm_xargs"] = {"logitsieve_chain": str(Chain(self._stages))}
             yield (
                 "vLLM runs this very chain if it is served with --logits-processors "
                 f"logitsieve.adapters.vllm:ChainProcessor and sent {json.dumps(fields)}"

@@ -123,12 +123,12 @@ def whole_mass(block: Block, top: Vector, rate: Vector, least: Vector) -> Any:
 
 @on_block(float64, float64)
 def whole_moments(block: Block, top: Vector, rate: Vector, least: Vector) -> Any:
-    """The same for the first two of `moments`."""
+    """The same for the first two of `moments`. A raised gap would show beside tiny real ones."""
 
     def step(x: Vector, total: Vector, by_gap: Vector) -> tuple[Vector, ...]:
         gap = (x - top).max(least)
         w = gap.exp2(rate)
-        return total + w, w.times_plus(gap, by_gap)
+        return total + w, w.times_plus(gap.where(gap > least, 0.0), by_gap)
 
     return [sums.reduce("fadd") for sums in block.fold(step, *[block.filled(0.0)] * 2)]
 

@@ -50,6 +50,8 @@ TOP_N_SIGMA, TEMPERATURE, DYNAMIC = _constants(Rule, "TOP_N_SIGMA TEMPERATURE DY
 REPETITION, FREQUENCY, PRESENCE, DRY = _constants(Rule, "REPETITION FREQUENCY PRESENCE DRY")
 NO_REPEAT, BIAS, ALLOW, GUIDANCE = _constants(Rule, "NO_REPEAT BIAS ALLOW GUIDANCE")
 SLOPED_REPETITION, FADING_REPETITION = _constants(Rule, "SLOPED_REPETITION FADING_REPETITION")
+BRANCH_TABLE = tl.constexpr(-1)
+"""As a program's first word: it is a table that chooses among the programs after it."""
 LEARN = tl.constexpr(-1)
 """Follows a Mirostat, which learns from the row that it left."""
 
