@@ -17,6 +17,7 @@ from logitsieve.cli import app
 from logitsieve.playground.chains import PageChain
 from logitsieve.playground.controls import describe
 from logitsieve.stages.base import STAGES
+from logitsieve.support.terminal import inert
 
 PROMPT = "The lamp"
 
@@ -70,7 +71,7 @@ def test_the_copied_command_generates_the_same_text(chain, ask):
     text = "".join(step["text"] for step in write(ask, 20, **setup))
     words = shlex.split(ask("export", form="command", **setup)["text"])
     result = CliRunner().invoke(app, ["generate", "--max-tokens", "20", *words[2:]])
-    assert result.stdout.rstrip("\ufffd\n") == ls.terminal.inert(text).rstrip("\n") != ""
+    assert result.stdout.rstrip("\ufffd\n") == inert(text).rstrip("\n") != ""
 
 
 @pytest.mark.parametrize(
