@@ -21,6 +21,7 @@ from benchmarks import data
 from benchmarks.timing import table
 from logitsieve.generation import phrases
 from logitsieve.generation.loading import open_model
+from logitsieve.generation.model import LoadOptions
 from logitsieve.generation.output import OutputProcessor
 
 LLAMA_SERVER = Path(sys.prefix) / "llama-server" / "bin" / "llama-server"
@@ -76,7 +77,7 @@ def loop() -> None:
     avoid = list(itertools.islice((one for one in triples if "*" not in one), 10_000))
 
     def line(engine: str, name: str) -> list[object]:
-        model = open_model(name, "cpu")
+        model = open_model(name, LoadOptions("cpu"))
         kind = type(model.new_cache())
 
         def generate(**options: Any) -> tuple[float, float, int]:
@@ -134,7 +135,9 @@ def drafts() -> None:
         return [engine, request, *speeds, f"{plain / drafted:.2f}", f"{same:.0f} of {RUNS}"]
 
     with _all_cores():
-        models = ((engine, open_model(name, "cpu")) for engine, name in _models().items())
+        models = (
+            (engine, open_model(name, LoadOptions("cpu"))) for engine, name in _models().items()
+        )
         table(
             "Prompt lookup decoding",
             ["Engine", "Task", "Tokens/s", "With lookup", "Speed-up", "Same text"],
@@ -190,7 +193,7 @@ def server() -> None:
             commands["llama-server, `--flash-attn off`"] = [*theirs, "--flash-attn", "off"]
         with contextlib.ExitStack() as stack, _all_cores():
             clients = {n: stack.enter_context(_serving(*one)) for n, one in commands.items()}
-            model, found = open_model(name, "cpu"), {label: [] for label in clients}
+            model, found = open_model(name, LoadOptions("cpu")), {label: [] for label in clients}
             for run, (label, client) in itertools.product(range(2 * RUNS), clients.items()):
                 first = _user_message(f"{_passage(run * 999, 300)}\n\nWhat is this about?")
                 cache, ids = model.new_cache(), model.encode(first)

@@ -1,6 +1,7 @@
 """The backends, and a tiny random model with a real tokenizer."""
 
 import contextlib
+import functools
 
 import pytest
 from tiny import train_tokenizer
@@ -94,6 +95,18 @@ def tiny(model_folder):
     return ls.load_model(model_folder, "cpu")
 
 
+@pytest.fixture(scope="session")
+def actor(tmp_path_factory):
+    """Gives a model with a family's real chat template, which writes the scripts."""
+    import actors
+
+    @functools.cache
+    def loaded(family):
+        return actors.load(tmp_path_factory.mktemp(family), family)
+
+    return lambda family, *scripts: actors.acting(loaded(family), *scripts)
+
+
 @pytest.fixture
 def model_runs(monkeypatch):
     """The ids that each pass of a transformers model was given."""
@@ -112,4 +125,6 @@ def serve_api(tiny):
     from served import serving
 
     with contextlib.ExitStack() as stack:
-        yield lambda *access, **setup: stack.enter_context(serving(tiny, *access, **setup))
+        yield lambda *access, model=tiny, **setup: stack.enter_context(
+            serving(model, *access, **setup)
+        )

@@ -31,14 +31,15 @@ def user(text):
 
 
 def encode(words, messages):
-    def render(chat, adds):
-        return words.apply_chat_template(chat, add_generation_prompt=adds, tokenize=False)
+    def render(chat, variables):
+        return words.apply_chat_template(chat, tokenize=False, **variables)
 
     added = words.added_tokens_decoder
     special = {token: one.content for token, one in added.items() if one.special}
-    others = [one.content for one in added.values() if not one.special]
+    others = {token: one.content for token, one in added.items() if not one.special}
     template = ChatTemplate(render, words.chat_template, TokenTexts(words), special, others, None)
-    return template.encode(messages, template.text(messages))
+    chat = template.chat(messages, {"add_generation_prompt": True})
+    return template.encode(chat, template.text(chat))
 
 
 def sentencepiece(normalizer=None, **flags):

@@ -57,7 +57,7 @@ class Toy(LoadedModel):
     def new_cache(self):
         return _ToyCache(self, self._can_rewind)
 
-    def _apply_template(self, messages, add_generation_prompt):
+    def _apply_template(self, messages, variables):
         raise NotImplementedError
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """`logitsieve chat`."""
 
 import codecs
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,15 +13,14 @@ from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.conversation import COMMANDS, Conversation
 from logitsieve.cli.options import decoded
 from logitsieve.cli.output import say
-from logitsieve.generation.grammar import Grammar
 from logitsieve.generation.loading import open_model
-from logitsieve.generation.phrases import avoided_phrases, stop_strings
-from logitsieve.generation.request import GenerationRequest, checked_chain, load_kernels
+from logitsieve.generation.model import LoadOptions
+from logitsieve.generation.request import load_kernels, make_request
 from logitsieve.support.extras import require
 
 
 def chat(
-    chain: options.ChainText = None,
+    chain: options.ChainOrModels = None,
     settings: options.SettingsOption = None,
     engine: options.Engine = None,
     pick: options.Pick = None,
@@ -34,39 +34,48 @@ def chat(
     avoid: options.Avoid = None,
     avoid_files: options.AvoidFiles = None,
     schema: options.Schema = None,
+    thinking: options.Thinking = None,
+    thinking_chain: options.ThinkingChain = None,
+    thinking_budget: options.ThinkingBudget = None,
     draft: options.DraftName = None,
     negative_prompt: options.NegativePrompt = None,
     explain: options.Explain = False,
     plugins: options.Plugins = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
+    context_size: options.ContextSize = None,
+    gpu_layers: options.GpuLayers = None,
+    threads: options.Threads = None,
 ) -> None:
     """Talk with a model. From a pipe, each line is a message or a command."""
     if settings == "-":
         raise ValueError("the messages and --settings cannot both come from stdin")
     is_typed = sys.stdin.isatty()
     lines: Iterator[str | bytes] = _typed_lines() if is_typed else _piped_lines()
-    chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
+    chosen = ChosenChain(
+        chain, settings, engine, pick, plugins, negative_prompt, thinking_chain, thinking_budget
+    )
     seed = options.chosen_seed(chosen.seed if seed is None else seed)
     phrases, shape = constraints.read_phrases(avoid, avoid_files), constraints.read_schema(schema)
-    loaded = open_model(model, device)
+    mode = options.read_thinking(thinking)
+    loading = LoadOptions(device, dtype, context_size, gpu_layers, threads)
+    loaded = open_model(model, loading)
     if not loaded.has_chat_template:
         raise ValueError(f"{model} has no chat template, so it cannot chat: use generate")
-    with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
-    request = GenerationRequest(
+    requests = functools.partial(
+        make_request,
         loaded,
-        [loaded.encode(loaded.as_prompt("", True, system), "system prompt")],
-        checked_chain(loaded, with_ids, negative_prompt is not None),
-        seed,
         max_tokens=max_tokens,
-        stops=stop_strings(stop),
-        phrases=avoided_phrases(phrases),
-        grammar=None if shape is None else Grammar(loaded, shape),
-        draft=constraints.load_draft(draft, loaded, device),
-        is_chat=True,
+        stop=stop,
+        avoid=phrases,
+        schema=shape,
+        draft=constraints.load_draft(draft, loaded, loading),
     )
-    conversation = Conversation(request, chosen, system, negative_prompt, explain)
+    conversation = Conversation(
+        loaded, requests, chosen, seed, mode, system, negative_prompt, explain
+    )
     load_kernels(loaded)
-    say(f"chain: {chosen.shown or '(empty)'}\nseed: {seed}")
+    say(f"{chosen.described(loaded)}\nseed: {seed}")
     if is_typed:
         say("Type a message, or /help. Ctrl+C stops a reply, and Ctrl+D ends the chat.")
     has_failed = False

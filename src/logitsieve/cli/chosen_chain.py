@@ -1,4 +1,4 @@
-"""The chain that a command runs: from --chain, or from another engine's settings."""
+"""The chain that a command runs: from --chain, another engine's settings, or the model's own."""
 
 import shlex
 from pathlib import Path
@@ -9,6 +9,8 @@ from logitsieve.cli import options
 from logitsieve.cli.output import say_findings
 from logitsieve.cli.settings_source import find_source, models_own
 from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.generation.chains import DEFAULT_CHAIN, ThinkingOptions, models_chain, with_thinking
+from logitsieve.generation.model import LoadedModel
 from logitsieve.plan.queries import needs_negative
 from logitsieve.settings.engines import native_name, profile_of
 from logitsieve.settings.findings import missing_from_chain, unread_in
@@ -58,12 +60,18 @@ class ChosenChain:
         pick: str | None,
         plugins: list[Path] | None,
         negative_prompt: str | None,
+        thinking_chain: str | None = None,
+        thinking_budget: int | None = None,
     ) -> None:
         if text is not None and settings is not None:
             raise ValueError("give either --chain or --settings")
         if settings is None and (engine, pick) != (None, None):
             raise ValueError(f"{'--pick' if engine is None else '--engine'} goes with --settings")
         self.stages = options.load_plugins(plugins)
+        self.is_given, self.origin = (text, settings) != (None, None), ""
+        """The origin is told only of a chain that the user did not give."""
+        inside = None if thinking_chain is None else parse(thinking_chain, self.stages)
+        self.thinking = ThinkingOptions(inside, thinking_budget)
         self._engine, self._negative_prompt = engine, negative_prompt
         self._source = None if settings is None else find_source(settings, pick)(engine)
         self.seed: int | None = None
@@ -71,13 +79,26 @@ class ChosenChain:
         self.shown: Chain
         """The chain as people read it, with text where it names any."""
         if self._source is None:
-            self.shown = parse(options.DEFAULT_CHAIN if text is None else text, self.stages)
+            self.shown = parse(DEFAULT_CHAIN if text is None else text, self.stages)
         else:
             found = _all_read(build(self._source, engine, None, None))
             seed = found.values.get(native_name("seed", profile_of(found.engine)) or "")
             self.shown = found.partial_chain
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
+
+    def for_model(self, model: LoadedModel, is_chat: bool) -> Chain:
+        """The chain with ids for its text. If none was given, it is the model's own."""
+        if self.is_given:
+            return self.with_ids(
+                model.texts, model.path or model.name, model.end_tokens_for(is_chat)
+            )
+        self.shown, self.origin = models_chain(model, is_chat)
+        return model.texts.resolve(self.shown)
+
+    def described(self, model: LoadedModel) -> str:
+        chain = with_thinking(model, self.shown, self.thinking)
+        return f"chain: {chain or '(empty)'}" + f"\nfrom: {self.origin}" * bool(self.origin)
 
     def with_ids(
         self, texts: TokenTexts | None, model: str | None, end_tokens: list[int] | None = None
@@ -98,7 +119,7 @@ class ChosenChain:
         return found.chain if texts else TokenTexts(_NoText()).resolve(found.chain)
 
     def _check_guidance(self, chain: Chain) -> None:
-        guided = needs_negative(chain)
+        guided = needs_negative(Chain([chain, self.thinking.chain or Chain()]))
         if guided and self._negative_prompt is None:
             raise ValueError("Guidance needs --negative-prompt, and so a model")
         if self._negative_prompt is not None and not guided:

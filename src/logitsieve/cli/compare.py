@@ -15,6 +15,7 @@ from logitsieve.comparing import corpus, tables
 from logitsieve.comparing.study import Study, TextSource
 from logitsieve.core.tokenizer import resolve_text
 from logitsieve.generation.loading import open_model
+from logitsieve.generation.model import LoadOptions
 from logitsieve.plan.queries import needs_negative
 from logitsieve.sampling import sample
 from logitsieve.support.terminal import visible
@@ -39,6 +40,10 @@ def compare(
     ] = None,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts at a time.")] = 32,
     device: options.Device = None,
+    dtype: options.Dtype = None,
+    context_size: options.ContextSize = None,
+    gpu_layers: options.GpuLayers = None,
+    threads: options.Threads = None,
     plugins: options.Plugins = None,
 ) -> None:
     """Continue the same prompts with each chain, and measure the texts beside people's."""
@@ -52,7 +57,7 @@ def compare(
         _check_writable(report, text)
     documents = corpus.addresses() if text is None else [corpus.read_text(text)]
 
-    loaded = open_model(model, device)
+    loaded = open_model(model, LoadOptions(device, dtype, context_size, gpu_layers, threads))
     if corpus.PROMPT_TOKENS + max_tokens > loaded.context_size:
         raise ValueError(
             f"this model's context holds {loaded.context_size:,} tokens, "

@@ -6,8 +6,8 @@ from typing import Any
 
 from logitsieve.cli.options import decoded
 from logitsieve.cli.output import say
-from logitsieve.generation.loading import open_model
-from logitsieve.generation.model import LoadedModel
+from logitsieve.generation.loading import is_gguf, open_model
+from logitsieve.generation.model import LoadedModel, LoadOptions
 from logitsieve.generation.phrase_lists import read_phrase_list
 from logitsieve.generation.phrases import avoided_phrases
 from logitsieve.generation.request import Draft, checked_draft
@@ -51,5 +51,12 @@ def read_schema(given: str | None) -> dict[str, Any] | None:
     return schema
 
 
-def load_draft(name: str | None, model: LoadedModel, device: str | None) -> Draft:
-    return checked_draft(model, name if name in (None, "lookup") else open_model(name, device))
+def load_draft(name: str | None, model: LoadedModel, options: LoadOptions) -> Draft:
+    if name is None or name == "lookup":
+        return checked_draft(model, name)
+    # It may be of the other kind, to which the model's dtype or layers do not apply.
+    shared = LoadOptions(options.device, threads=options.threads)
+    is_alike = is_gguf(name) == is_gguf(model.name)
+    return checked_draft(
+        model, open_model(name, shared._replace(dtype=options.dtype) if is_alike else shared)
+    )

@@ -5,25 +5,26 @@ import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
+from logitsieve.chain import Chain
 from logitsieve.cli import options
 from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.generate import print_reply
 from logitsieve.cli.output import say
 from logitsieve.explaining import tables
 from logitsieve.generation.loop import GenerationLoop
-from logitsieve.generation.model import TooLongError
-from logitsieve.generation.request import GenerationRequest, checked_chain
+from logitsieve.generation.messages import ChatOptions
+from logitsieve.generation.model import LoadedModel, TooLongError
+from logitsieve.generation.request import GenerationRequest
 from logitsieve.generation.runner import KVCaches
-from logitsieve.plan import plan_for
 from logitsieve.plan.queries import needs_negative
 from logitsieve.syntax import closest, parse
 
 COMMANDS = {
     "/chain": ("[TEXT]", "Show the chain, or use this one from now on."),
     "/seed": ("[N]", "Show the seed, or use this one from now on. -1 takes a fresh one."),
+    "/think": ("[MODE]", "Show whether the model thinks, or set it: on, off, or an effort."),
     "/retry": ("", "Write the last reply again."),
     "/undo": ("", "Take back your last message and its reply."),
     "/why": ("WORD [N]", "Explain how a word of the last reply was chosen, the Nth time it came."),
@@ -33,25 +34,66 @@ COMMANDS = {
 }
 
 
+class _Choices(NamedTuple):
+    """What the commands can change."""
+
+    chain: Chain
+    seed: int
+    thinking: bool | str | None
+
+
 class _Turn(NamedTuple):
     message: str
     reply: GenerationLoop
+    choices: _Choices
 
 
 class Conversation:
     def __init__(
         self,
-        request: GenerationRequest,
+        model: LoadedModel,
+        requests: Callable[..., GenerationRequest],
         chosen: ChosenChain,
+        seed: int,
+        thinking: bool | str | None,
         system: str | None,
         negative_prompt: str | None,
         explain: bool,
     ) -> None:
-        """`request` has all that the next reply needs but its prompts."""
-        self._request, self._shown, self._stages = request, chosen.shown, chosen.stages
+        """`requests` is `make_request`, with the arguments that no command changes."""
+        self._model, self._requests, self._chosen = model, requests, chosen
         self._system, self._negative_prompt, self._explain = system, negative_prompt, explain
         self._turns: list[_Turn] = []
         self._caches: KVCaches = {}
+        self._use(_Choices(chosen.for_model(model, is_chat=True), seed, thinking))
+
+    def _use(self, choices: _Choices) -> None:
+        """They are tried first, so that a mistake changes nothing."""
+        self._request_for([], "", 0, choices, "system prompt")
+        self._choices = choices
+
+    def _request_for(
+        self, earlier: list[_Turn], message: str, lane: int, choices: _Choices, name: str
+    ) -> GenerationRequest:
+        before = [] if self._system is None else [{"role": "system", "content": self._system}]
+        for turn in earlier:
+            reply = {"content": turn.reply.text, "reasoning_content": turn.reply.reasoning}
+            before += [{"role": "user", "content": turn.message}, {"role": "assistant"} | reply]
+        thinking, negative = self._chosen.thinking, None
+        if needs_negative(Chain([choices.chain, thinking.chain or Chain()])):
+            if self._negative_prompt is None:
+                raise ValueError("Guidance needs a chat that was started with --negative-prompt")
+            negative = [*before, {"role": "user", "content": self._negative_prompt}]
+        return self._requests(
+            [*before, {"role": "user", "content": message}],
+            choices.chain,
+            seed=choices.seed,
+            lane=lane,
+            negative_prompt=negative,
+            chat=ChatOptions(choices.thinking),
+            thinking=thinking,
+            name=name,
+        )
 
     def take(self, line: str) -> None:
         """Answer a message or run a command. /quit raises `EOFError`."""
@@ -71,21 +113,11 @@ class Conversation:
 
     def _answer(self, earlier: list[_Turn], message: str, lane: int) -> None:
         """The conversation changes only if some of a reply is written."""
-        texts = {"conversation": message}
-        if self._negative_prompt is not None and plan_for(self._request.chain).needs_negative:
-            texts["negative prompt"] = self._negative_prompt
-        before = [] if self._system is None else [{"role": "system", "content": self._system}]
-        for turn in earlier:
-            before.append({"role": "user", "content": turn.message})
-            before.append({"role": "assistant", "content": turn.reply.text})
         try:
-            prompts = [
-                self._request.model.encode([*before, {"role": "user", "content": text}], name)
-                for name, text in texts.items()
-            ]
+            request = self._request_for(earlier, message, lane, self._choices, "conversation")
         except TooLongError as error:
             raise ValueError(f"{error}. /undo and /clear make room") from None
-        loop = GenerationLoop(replace(self._request, prompts=prompts, lane=lane), self._caches)
+        loop = GenerationLoop(request, self._caches)
         try:
             with _catching_ctrl_c() as stop:
                 while not stop.is_set() and loop.runner.prefill_chunk():
@@ -93,7 +125,7 @@ class Conversation:
                 print_reply(loop, self._explain, stop)
         finally:
             if loop.finish_reason or loop.text:
-                self._turns = [*earlier, _Turn(message, loop)]
+                self._turns = [*earlier, _Turn(message, loop, self._choices)]
         if not loop.finish_reason:
             say(
                 "stopped" if loop.text else "stopped before the reply began, so nothing has changed"
@@ -108,31 +140,30 @@ class Conversation:
 
     def _chain(self, text: str | None = None) -> None:
         if text is not None:
-            shown = parse(text, self._stages)
-            is_guided = needs_negative(shown)
-            if is_guided and self._negative_prompt is None:
-                raise ValueError("Guidance needs a chat that was started with --negative-prompt")
-            chain = checked_chain(self._request.model, shown, is_guided)
-            self._request, self._shown = replace(self._request, chain=chain), shown
-        say(f"chain: {self._shown or '(empty)'}")
+            shown = parse(text, self._chosen.stages)
+            self._use(self._choices._replace(chain=self._model.texts.resolve(shown)))
+            self._chosen.shown, self._chosen.origin = shown, ""
+        say(self._chosen.described(self._model))
 
     def _seed(self, text: str | None = None) -> None:
         if text is not None:
             if not re.fullmatch(r"-1|\d{1,20}", text) or int(text) >= 2**64:
                 raise ValueError("a seed must be an integer in [0, 2**64), or -1 for a fresh one")
-            self._request = replace(self._request, seed=options.chosen_seed(int(text)))
-        say(f"seed: {self._request.seed}")
+            self._choices = self._choices._replace(seed=options.chosen_seed(int(text)))
+        say(f"seed: {self._choices.seed}")
+
+    def _think(self, text: str | None = None) -> None:
+        if text is not None:
+            self._use(self._choices._replace(thinking=options.read_thinking(text)))
+        words: dict[object, str] = {None: "as the chat template has it", True: "on", False: "off"}
+        say(f"thinking: {words.get(self._choices.thinking, self._choices.thinking)}")
 
     def _retry(self) -> None:
-        message, reply = self._last()
+        last = self._last()
         # With nothing changed, the same lane would give the same text.
-        is_same = (reply.request.chain, reply.request.seed) == (
-            self._request.chain,
-            self._request.seed,
-        )
-        if lane := reply.request.lane + 1 if is_same else 0:
-            say(f"seed: {self._request.seed}, lane {lane}")
-        self._answer(self._turns[:-1], message, lane)
+        if lane := last.reply.request.lane + 1 if last.choices == self._choices else 0:
+            say(f"seed: {self._choices.seed}, lane {lane}")
+        self._answer(self._turns[:-1], last.message, lane)
 
     def _undo(self) -> None:
         say(f"took back {tables.quoted(self._last().message[:60])} and its reply")

@@ -14,6 +14,7 @@ from logitsieve.cli.logits_file import read_logits_file
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.explaining import tables
 from logitsieve.generation.loading import open_model
+from logitsieve.generation.model import LoadOptions
 
 TokenIds = Annotated[
     str, typer.Option(metavar="IDS", help="With --logits: the history, such as 5,17,5.")
@@ -44,6 +45,10 @@ def explain(
     generated_ids: TokenIds = "",
     plugins: options.Plugins = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
+    context_size: options.ContextSize = None,
+    gpu_layers: options.GpuLayers = None,
+    threads: options.Threads = None,
 ) -> None:
     """Show what each stage does to a model's next token, or to logits from a file."""
     if (prompt is None) == (logits is None):
@@ -61,7 +66,7 @@ def explain(
         row, tokenizer = read_logits_file(logits)
         given["prompt"] = _ids("--prompt-ids", prompt_ids)
     else:
-        loaded = open_model(model, device)
+        loaded = open_model(model, LoadOptions(device, dtype, context_size, gpu_layers, threads))
         given["prompt"] = loaded.encode(loaded.as_prompt(prompt, chat_template))
         row, tokenizer = loaded.new_cache().logits(given["prompt"])[0], loaded.tokenizer
         if negative_prompt is not None:
@@ -70,7 +75,7 @@ def explain(
                 loaded.encode(against, "negative prompt")
             )[0]
     texts = None if tokenizer is None else TokenTexts(tokenizer)
-    stages = chosen.with_ids(texts, model if logits is None else None)
+    stages = chosen.with_ids(texts, (loaded.path or model) if logits is None else None)
 
     asked = list(dict.fromkeys(t for text in tokens or () for t in _tokens_for(text, tokenizer)))
     # One draw on a GPU would not repay compiling its kernels.

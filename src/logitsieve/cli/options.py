@@ -11,15 +11,25 @@ from typing import Annotated
 import typer
 
 from logitsieve.chain import Stage
+from logitsieve.generation.chains import DEFAULT_CHAIN
+from logitsieve.generation.chat_options import EFFORTS
 from logitsieve.settings.engines import PROFILES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_CHAIN = "MinP(0.1) | Temperature(0.8)"
 
 ChainText = Annotated[
     str | None,
     typer.Option(
         "--chain", metavar="TEXT", help="The stages, joined by |.", show_default=DEFAULT_CHAIN
+    ),
+]
+ChainOrModels = Annotated[
+    str | None,
+    typer.Option(
+        "--chain",
+        metavar="TEXT",
+        help="The stages, joined by |.",
+        show_default=f"the model's own settings, or {DEFAULT_CHAIN}",
     ),
 ]
 _SOURCES = "a file, a model's folder or name, the text itself, or - for stdin"
@@ -45,11 +55,44 @@ BaseModel = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for programs.")]
 ModelName = Annotated[
     str,
-    typer.Option("--model", metavar="NAME", help="A Hugging Face name or folder, or a .gguf file."),
+    typer.Option(
+        "--model",
+        metavar="NAME",
+        help="A Hugging Face name or folder, a .gguf file, or a GGUF on the hub as NAME:Q4_K_M.",
+    ),
 ]
 Device = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.", show_default="cuda, if there is one"),
+    typer.Option(
+        metavar="NAME", help="Such as cpu, cuda:1 or mps.", show_default="cuda, if there is one"
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="For transformers: float32, bfloat16, float16 or auto."),
+]
+ContextSize = Annotated[
+    int | None, typer.Option(min=2, metavar="N", help="The most tokens of a prompt and its reply.")
+]
+GpuLayers = Annotated[
+    int | None, typer.Option(min=-1, metavar="N", help="For GGUF: the layers that run on the GPU.")
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The threads that run the model.")
+]
+Thinking = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODE",
+        help="on, off, or an effort such as low.",
+        show_default="as the chat template has it",
+    ),
+]
+ThinkingChain = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Other stages for the model's reasoning.")
+]
+ThinkingBudget = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="End the reasoning after this many tokens.")
 ]
 Seed = Annotated[
     int | None,
@@ -100,6 +143,16 @@ def chosen_seed(seed: int | None) -> int:
     if not 0 <= seed < 2**64:
         raise ValueError(f"--seed must be in [0, 2**64), or -1 for a fresh one, not {seed}")
     return seed
+
+
+def read_thinking(text: str | None) -> bool | str | None:
+    words: dict[str, bool | str] = dict.fromkeys(("on", "true", "yes"), True)
+    words |= dict.fromkeys(("off", "false", "no", "none"), False) | {one: one for one in EFFORTS}
+    if text is not None and text.strip().lower() not in words:
+        raise ValueError(
+            f"thinking must be on, off or one of {', '.join(EFFORTS)}, not {text[:40]!r}"
+        )
+    return None if text is None else words[text.strip().lower()]
 
 
 def read_prompt(prompt: str, settings: str | None) -> str:

@@ -24,6 +24,12 @@ def say(text: str) -> None:
     print(inert(text), file=sys.stderr, flush=True)
 
 
+def say_dimmed(text: str) -> None:
+    """With no end of line, and dimmed only on a terminal."""
+    shown = inert(text) if os.environ.get("NO_COLOR") else typer.style(inert(text), dim=True)
+    typer.echo(shown, nl=False, err=True)
+
+
 def say_findings(settings: Settings, also_left_out: bool = True) -> None:
     for finding in settings.findings:
         if also_left_out or finding.topic != Topic.LEFT_OUT:

@@ -9,6 +9,8 @@ import typer
 from logitsieve.cli import options
 from logitsieve.cli.output import say
 from logitsieve.cli.serve import HOST, address_of, listening
+from logitsieve.generation.chains import DEFAULT_CHAIN
+from logitsieve.generation.model import LoadOptions
 from logitsieve.support.extras import require
 
 
@@ -17,6 +19,10 @@ def play(
     port: options.Port = 8431,
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
     device: options.Device = None,
+    dtype: options.Dtype = None,
+    context_size: options.ContextSize = None,
+    gpu_layers: options.GpuLayers = None,
+    threads: options.Threads = None,
     plugins: options.Plugins = None,
 ) -> None:
     """See what a chain does to a live model, on a local page."""
@@ -26,7 +32,8 @@ def play(
     from logitsieve.playground.loading import ModelLoader
 
     stages = options.load_plugins(plugins)
-    config = PlaygroundConfig(model, device, plugins or (), stages, options.DEFAULT_CHAIN)
+    loading = LoadOptions(device, dtype, context_size, gpu_layers, threads)
+    config = PlaygroundConfig(model, loading, plugins or (), stages, DEFAULT_CHAIN)
     loader = ModelLoader(config, say)
     server_config = uvicorn.Config(make_app(config, loader), log_level="warning", ws="none")
     with listening(HOST, port) as listener:

@@ -8,7 +8,11 @@ import typer
 from logitsieve.cli import constraints, options
 from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.output import say
+from logitsieve.generation.chains import models_chain, with_thinking
+from logitsieve.generation.chat_options import template_variables
 from logitsieve.generation.loading import open_model
+from logitsieve.generation.messages import ChatOptions, ToolUse
+from logitsieve.generation.model import LoadOptions
 from logitsieve.generation.request import checked_chain, load_kernels
 from logitsieve.support.extras import require
 
@@ -22,7 +26,7 @@ def serve(
         typer.Option(
             metavar="TEXT",
             help="The stages, joined by |. Only a request's own chain overrides them.",
-            show_default="each request's sampling fields",
+            show_default="each request's sampling fields, over the model's own settings",
         ),
     ] = None,
     settings: options.SettingsOption = None,
@@ -44,6 +48,9 @@ def serve(
     ] = None,
     avoid: options.Avoid = None,
     avoid_files: options.AvoidFiles = None,
+    thinking: options.Thinking = None,
+    thinking_chain: options.ThinkingChain = None,
+    thinking_budget: options.ThinkingBudget = None,
     draft: options.DraftName = None,
     negative_prompt: options.NegativePrompt = None,
     cache_mb: Annotated[
@@ -51,6 +58,10 @@ def serve(
     ] = 2048,
     plugins: options.Plugins = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
+    context_size: options.ContextSize = None,
+    gpu_layers: options.GpuLayers = None,
+    threads: options.Threads = None,
 ) -> None:
     """Answer chat apps and other clients of OpenAI's API, with any chain."""
     for name in ("fastapi", "uvicorn"):
@@ -61,25 +72,44 @@ def serve(
     from logitsieve.server.parsing import ServerConfig
 
     access = Access(host, api_key, tuple(one.lower().removesuffix("/") for one in origins or ()))
-    has_chain = chain is not None or settings is not None
-    if plugins and chain is None:
+    if plugins and chain is None and thinking_chain is None:
         raise ValueError("--plugin goes with --chain: a request cannot name a plugin's stages")
-    chosen = ChosenChain(chain, settings, engine, pick, plugins, negative_prompt)
+    chosen = ChosenChain(
+        chain, settings, engine, pick, plugins, negative_prompt, thinking_chain, thinking_budget
+    )
     phrases = tuple(constraints.read_phrases(avoid, avoid_files))
+    mode = options.read_thinking(thinking)
+    loading = LoadOptions(device, dtype, context_size, gpu_layers, threads)
     with listening(host, port) as listener:
-        loaded, choice = open_model(model, device), None
-        if has_chain:
-            with_ids = chosen.with_ids(loaded.texts, model, loaded.end_tokens_for(is_chat=True))
-            choice = ResolvedChain(
-                chosen.shown, checked_chain(loaded, with_ids, negative_prompt is not None)
-            )
-        drafter = constraints.load_draft(draft, loaded, device)
-        config = ServerConfig(loaded, choice, chosen.seed, phrases, drafter, negative_prompt)
+        loaded, choice, inside = open_model(model, loading), None, chosen.thinking.chain
+        if chosen.is_given:
+            with_ids = chosen.for_model(loaded, is_chat=True)
+            choice = ResolvedChain(chosen.shown, with_ids)
+        else:
+            chosen.shown, chosen.origin = models_chain(loaded, is_chat=True, default="")
+        # A mistake in the options is told now, and not to the first client.
+        whole = with_thinking(loaded, choice.chain if choice else chosen.shown, chosen.thinking)
+        checked_chain(loaded, whole, negative_prompt is not None)
+        if mode is not None:
+            template_variables(loaded.chat_template, ChatOptions(mode), ToolUse())
+        config = ServerConfig(
+            loaded,
+            choice,
+            chosen.seed,
+            phrases,
+            constraints.load_draft(draft, loaded, loading),
+            negative_prompt,
+            mode,
+            None if inside is None else ResolvedChain(inside, loaded.texts.resolve(inside)),
+            thinking_budget,
+            say,
+        )
         load_kernels(loaded)
         if not loaded.has_chat_template:
             say("note: this model has no chat template, so only /v1/completions will work")
-        shown = (chosen.shown or "(empty)") if has_chain else "from each request's sampling fields"
-        say(f"model: {model}\nchain: {shown}")
+        say(f"model: {model}\n{chosen.described(loaded)}")
+        if not chosen.is_given:
+            say("Each request's sampling fields override these settings, one by one.")
         print(f"{address_of(listener)}/v1", flush=True)
         say("Press Ctrl+C to stop.")
         Server(config, access, cache_mb * 2**20).run([listener])

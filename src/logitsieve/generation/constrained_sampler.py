@@ -28,7 +28,7 @@ class ConstrainedSampler:
         self.request, self._rows = request, rows
         # Lane 0 is a single row's default, which has a quicker way through the sampler.
         self.sampler = Sampler(
-            request.chain, seed=request.seed, lane=request.lane or None, prompt=request.prompts[0]
+            request.chain, seed=request.seed, lane=request.lane or None, prompt=request.history
         )
         self.grammar = request.grammar and request.grammar.fresh(request.end_tokens)
         self.tokens: list[int] = []

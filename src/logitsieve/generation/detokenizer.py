@@ -1,7 +1,7 @@
 """From tokens to text, a token at a time."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from logitsieve.core.tokenizer import TokenTexts
@@ -25,8 +25,15 @@ class _Window(NamedTuple):
 class Detokenizer:
     """The text of the tokens after a prompt. It holds only whole characters, and can rewind."""
 
-    def __init__(self, texts: TokenTexts, prompt: Sequence[int], skip_special: bool = True) -> None:
-        self._texts, self._skip_special = texts, skip_special
+    def __init__(
+        self,
+        texts: TokenTexts,
+        prompt: Sequence[int],
+        skip_special: bool = True,
+        hidden: Container[int] = (),
+    ) -> None:
+        """`hidden` are tokens to leave out, where only some special ones should be."""
+        self._texts, self._skip_special, self._hidden = texts, skip_special, hidden
         tails = (list(prompt[-n:]) for n in range(1, _MOST_CONTEXT + 1))
         whole = (ids for ids in tails if not self._decode(ids).startswith(UNFINISHED))
         self._ids = next(whole, list(prompt[-1:]))
@@ -38,7 +45,8 @@ class Detokenizer:
 
     def _decode(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": self._skip_special, "clean_up_tokenization_spaces": False}
-        known = [token for token in ids if token < self._texts.size]  # Logits can be padded.
+        size = self._texts.size  # Logits can be padded.
+        known = [token for token in ids if token < size and token not in self._hidden]
         return str(self._texts.tokenizer.decode(known, **options))
 
     def add(self, token: int) -> str:

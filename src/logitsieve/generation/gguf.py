@@ -9,14 +9,17 @@ import os
 import re
 import sys
 import weakref
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from logitsieve.adapters.llama_cpp import Tokenizer, llama_cpp
-from logitsieve.generation.chat_template import Message
+from logitsieve.generation.chat_template import Variables
 from logitsieve.generation.kv_cache import KVCache
-from logitsieve.generation.model import LoadedModel
+from logitsieve.generation.messages import Message
+from logitsieve.generation.model import LoadedModel, LoadOptions
+from logitsieve.settings.loading import path_reader
 from logitsieve.support.extras import require
 
 _BATCH, _SMALLEST_CONTEXT = 512, 256
@@ -29,19 +32,20 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 class GgufModel(LoadedModel):
     adds_start_to_chats = True  # As llama-server does.
 
-    def __init__(self, path: str, device: str | None) -> None:
-        known = ["cpu", *(["cuda"] if llama_cpp.llama_supports_gpu_offload() else [])]
-        if device is not None and device not in known:
-            raise ValueError(f"there is no device {device!r}: llama.cpp finds {', '.join(known)}")
-        self.is_on_gpu = (device or known[-1]) != "cpu"
-        cpus = os.cpu_count() or 1
+    settings_file = "GGUF metadata"
+
+    def __init__(self, name: str, path: str, options: LoadOptions) -> None:
+        layers = _gpu_layers(options)
+        self.is_on_gpu, cpus = layers != 0, os.cpu_count() or 1
         try:
             with contextlib.redirect_stderr(io.StringIO()):
                 self.llama = llama_cpp.Llama(
                     path,
                     n_ctx=_BATCH,  # Each text gets a context of its own, with these parameters.
-                    n_gpu_layers=0 if device == "cpu" else -1,
-                    n_threads=max(min(cpus, 4), cpus // 2),  # As llama.cpp guesses the cores.
+                    n_gpu_layers=layers,
+                    # As llama.cpp guesses the cores.
+                    n_threads=options.threads or max(min(cpus, 4), cpus // 2),
+                    n_threads_batch=options.threads,
                     swa_full=True,  # So that a sliding window can rewind.
                     verbose=False,
                 )
@@ -50,7 +54,8 @@ class GgufModel(LoadedModel):
         # It takes llama.cpp's remarks on each new context for errors. Real ones raise here.
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         weakref.finalize(self.llama, _close, weakref.ref(self.llama))
-        self.name, self.tokenizer, metadata = path, Tokenizer(self.llama), self.llama.metadata
+        self.name, self.tokenizer, metadata = name, Tokenizer(self.llama), self.llama.metadata
+        self.path, self.stored_settings = path, path_reader(Path(path))(None).entries
         self._words = llama_cpp.llama_model_get_vocab(self.llama.model)
         self.vocabulary = len(self.tokenizer)
         self.start_token = self.llama.token_bos() if self.llama.token_bos() >= 0 else None
@@ -61,13 +66,13 @@ class GgufModel(LoadedModel):
         self._read_limits(metadata)
 
     def _read_tokens(self) -> None:
-        self.special_tokens, self.added_tokens = {}, []
+        self.special_tokens, self.added_tokens = {}, {}
         for token in range(self.vocabulary):
             attributes = llama_cpp.llama_vocab_get_attr(self._words, token)
             if attributes & _SPECIAL:
                 self.special_tokens[token] = self.tokenizer.decode([token])
             elif attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
-                self.added_tokens.append(self.tokenizer.decode([token]))
+                self.added_tokens[token] = self.tokenizer.decode([token])
             if attributes & llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN:
                 self.unknown_token = token
 
@@ -100,8 +105,9 @@ class GgufModel(LoadedModel):
         formatter = require("llama_cpp.llama_chat_format", "llama").Jinja2ChatFormatter
         return [formatter(self.template_source, end, start, adds) for adds in (False, True)]
 
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        return str(self._templates[add_generation_prompt](messages=messages).prompt)
+    def _apply_template(self, messages: list[Message], variables: Variables) -> str:
+        template = self._templates[(given := dict(variables)).pop("add_generation_prompt")]
+        return str(template(messages=messages, **given).prompt)
 
     @functools.cached_property
     def token_names(self) -> list[str]:
@@ -120,6 +126,16 @@ class GgufModel(LoadedModel):
 
     def new_cache(self) -> KVCache:
         return _GgufKVCache(self)
+
+
+def _gpu_layers(options: LoadOptions) -> int:
+    known = ["cpu", *(["cuda"] if llama_cpp.llama_supports_gpu_offload() else [])]
+    if (device := options.device or known[-1]) not in known:
+        raise ValueError(f"there is no device {device!r}: llama.cpp finds {', '.join(known)}")
+    if device == "cpu" and options.gpu_layers:
+        cause = "the device is cpu" if options.device else "llama.cpp finds no GPU"
+        raise ValueError(f"gpu_layers is {options.gpu_layers}, but {cause}")
+    return 0 if device == "cpu" else -1 if options.gpu_layers is None else options.gpu_layers
 
 
 def _close(llama: weakref.ref[Any]) -> None:

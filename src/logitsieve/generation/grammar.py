@@ -1,4 +1,4 @@
-"""The tokens that keep a text within a JSON schema."""
+"""The tokens that keep a text within a JSON schema, or another grammar."""
 
 import copy
 import json
@@ -17,28 +17,35 @@ from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_SCHEMA_BYTES, is_over
 
 # Where any whitespace is allowed, a model can write nothing else until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def schema_rules(schema: Any) -> str:
-    """The schema as a grammar in llguidance's own form."""
+def plain_schema(schema: Any) -> Mapping[str, Any]:
     if not isinstance(schema, Mapping):
         raise TypeError(f"schema must be a JSON schema as a dict, not {brief(schema)}")
-    convert = require("llguidance", "hf").LLMatcher.grammar_from_json_schema
     try:
         text = json.dumps(dict(schema), allow_nan=False)
         if is_over(text, MAX_SCHEMA_BYTES):
             raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES:,} bytes")
-        return str(convert(json.dumps(checked_schema(json.loads(text))), defaults=_LAYOUT))
+        return checked_schema(json.loads(text))
     except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema cannot be used: {error}") from None
+
+
+def schema_rules(schema: Any) -> str:
+    """The schema as a grammar in llguidance's own form."""
+    text = json.dumps(plain_schema(schema))
+    try:
+        convert = require("llguidance", "hf").LLMatcher.grammar_from_json_schema
+        return str(convert(text, defaults=LAYOUT))
+    except ValueError as error:
         raise ValueError(f"the schema cannot be used: {error}") from None
 
 
 class Grammar:
     """Like a cache, it is given the whole text each time, and rewinds as far as it must."""
 
-    def __init__(self, model: LoadedModel, schema: Any) -> None:
-        rules = schema_rules(schema)
+    def __init__(self, model: LoadedModel, rules: str) -> None:
         try:
             tokenizer = plain_text_tokenizer(model)
         except ValueError as error:

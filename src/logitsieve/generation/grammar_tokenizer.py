@@ -30,13 +30,16 @@ class _PlainText:
         self._own = own = model.grammar_tokenizer
         self.eos_token_id, self.tokens = own.eos_token, []
         decode, ends = model.tokenizer.decode, set(model.end_tokens)
+        markers = model.chat_template.markers if model.has_chat_template else {}
         for token in range(own.vocab_size):
             data = own.decode_bytes([token])
             # llguidance takes a GGUF's "<unk>" for text, but a reply leaves it out.
             is_hidden = data.startswith((b"<", b"[")) and (
                 token >= model.texts.size or not decode([token], skip_special_tokens=True)
             )
-            is_special = is_hidden or token in ends or own.is_special_token(token)
+            is_special = (
+                is_hidden or token in ends or token in markers or own.is_special_token(token)
+            )
             self.tokens.append(_SPECIAL * (is_special and data != _SPECIAL) + data)
 
     def __call__(self, data: bytes) -> list[int]:

@@ -8,10 +8,11 @@ from logitsieve.generation.constrained_sampler import ConstrainedSampler, Rows
 from logitsieve.generation.output import OutputProcessor
 from logitsieve.generation.phrases import Match
 from logitsieve.generation.request import GenerationRequest
+from logitsieve.generation.response_splitter import ToolCall
 from logitsieve.generation.runner import KVCaches, ModelRunner
 from logitsieve.stages.parameters import brief
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class UnavoidablePhraseError(ValueError):
@@ -51,7 +52,9 @@ class GenerationLoop:
         )
         self.finish_reason: FinishReason | None = None if request.limit else "length"
         self.text, self.count = "", 0
-        """The text that is final, and the number of tokens that it is made of."""
+        """The answer that is final, and the number of the reply's tokens that are."""
+        self.reasoning, self.reasoning_tokens, self.tool_calls = "", 0, list[ToolCall]()
+        """As far as they are final."""
         self.is_whole = False
         """The model or the schema ended the text, and nothing was cut from it."""
         self.on_draw: Callable[[int], None] | None = None
@@ -69,7 +72,7 @@ class GenerationLoop:
         self.text, self.count, self.finish_reason = self.output.text, len(tokens), None
 
     def step(self) -> str:
-        """Draw a token, and give the text that this makes final, which may be none."""
+        """Draw a token, and give the part of the answer that this makes final, if any."""
         sampler, output = self.sampler, self.output
         token = self._draw()
         if self.on_draw:
@@ -77,9 +80,10 @@ class GenerationLoop:
         is_end = token in self.request.end_tokens
         is_done = is_end or bool(sampler.grammar and sampler.grammar.is_complete(sampler.tokens))
         is_full = len(sampler.tokens) == self.request.limit
-        if match := output.add(None if is_end else token, is_done or is_full):
+        if match := output.add(None if is_end else token, is_done or is_full, not is_done):
             self._backtrack_from(match)
             return ""
+        is_done = is_done or bool(output.splitter and output.splitter.is_complete)
         if is_done or is_full or output.is_stopped:
             self.finish_reason = "stop" if is_done or output.is_stopped else "length"
             self.is_whole = is_done and not output.is_stopped
@@ -90,7 +94,24 @@ class GenerationLoop:
             end, count = output.detokenizer.lengths[output.final], output.final
         piece = output.text[len(self.text) : end]
         self.text, self.count = self.text + piece, max(self.count, count)
+        self._take_the_rest()
         return piece
+
+    def _take_the_rest(self) -> None:
+        """The reasoning and the tool calls."""
+        if (splitter := self.output.splitter) is None:
+            return
+        final = splitter.now if self.finish_reason else splitter.progress[self.count]
+        self.reasoning = splitter.reasoning[: final.reasoning]
+        self.reasoning_tokens, self.count = (
+            final.reasoning_tokens,
+            max(self.count, final.reasoning_end),
+        )
+        # A stop string in the answer ends the reply before a call that follows it.
+        if not self.output.is_stopped:
+            self.tool_calls = splitter.tool_calls[: final.calls]
+        if self.finish_reason == "stop" and self.tool_calls:
+            self.finish_reason = "tool_calls"
 
     def _draw(self) -> int:
         sampler = self.sampler

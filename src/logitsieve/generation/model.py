@@ -3,14 +3,15 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.generation.chat_template import ChatTemplate, Message
+from logitsieve.generation.chat_options import template_variables, usable_tools
+from logitsieve.generation.chat_template import ChatTemplate, Variables
 from logitsieve.generation.kv_cache import KVCache, shared_length
-from logitsieve.stages.parameters import brief
+from logitsieve.generation.messages import ChatOptions, Message, ToolUse, read_messages
 from logitsieve.support.pickling import public
 
 Messages = Sequence[Mapping[str, Any]]
@@ -23,6 +24,25 @@ _TOKENS_PER_CUT = 16
 
 class TooLongError(ValueError):
     """A prompt that leaves no room in the model's context."""
+
+
+class LoadOptions(NamedTuple):
+    """The arguments of `load_model`, which describes them."""
+
+    device: str | None = None
+    dtype: Any = None
+    context_size: int | None = None
+    gpu_layers: int | None = None
+    threads: int | None = None
+
+
+class ReplyStart(NamedTuple):
+    """What must be known of a chat to split its reply."""
+
+    prefix: str
+    """The prompt's text after the last whole message, which may open the reasoning."""
+    is_continued: bool = False
+    tool_use: ToolUse = ToolUse()
 
 
 @public
@@ -42,17 +62,24 @@ class LoadedModel(Model, ABC):
     """The part of a model that is not public."""
 
     name: str
+    path: str | None = None
+    """That of its GGUF file, which the name need not be."""
     vocabulary: int
     """The length of a row of logits, which can differ from the tokenizer's."""
     start_token: int | None
     end_tokens: list[int]
     special_tokens: dict[int, str]
     """The spelling of each token that a reply's text leaves out."""
-    added_tokens: list[str]
+    added_tokens: dict[int, str]
     """The other spellings that the tokenizer always keeps whole, such as Qwen's `<think>`."""
     unknown_token: int | None = None
     template_source: str
     """It is empty if the model has no chat template."""
+    response_template: Any = None
+    stored_settings: Mapping[str, Any] = {}
+    """The sampling settings that its authors state, under their engine's names."""
+    settings_file = ""
+    """Where those are, in words."""
     is_on_gpu: bool
     adds_start_to_chats = False
     """A chat gets the tokenizer's start token even if the template writes none."""
@@ -61,7 +88,7 @@ class LoadedModel(Model, ABC):
     def new_cache(self) -> KVCache: ...
 
     @abstractmethod
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str: ...
+    def _apply_template(self, messages: list[Message], variables: Variables) -> str: ...
 
     @functools.cached_property
     @abstractmethod
@@ -90,13 +117,13 @@ class LoadedModel(Model, ABC):
     def chat_template(self) -> ChatTemplate:
         if not self.has_chat_template:
             raise ValueError("this model has no chat template, so it can only continue plain text")
-        tokens = self.special_tokens, self.added_tokens, self.unknown_token
+        tokens = self.special_tokens, self.added_tokens, self.unknown_token, self.response_template
         return ChatTemplate(self._apply_template, self.template_source, self.texts, *tokens)
 
     def end_tokens_for(self, is_chat: bool) -> list[int]:
         """A chat also ends where its template ends a turn, which a model's files may not list."""
-        token = self.chat_template.end_token if is_chat and self.has_chat_template else None
-        return self.end_tokens if token is None else [*dict.fromkeys([*self.end_tokens, token])]
+        more = self.chat_template.end_tokens if is_chat and self.has_chat_template else ()
+        return [*dict.fromkeys([*self.end_tokens, *more])]
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}>"
@@ -122,19 +149,28 @@ class LoadedModel(Model, ABC):
         return [*first, {"role": "user", "content": text}]
 
     def encode(self, prompt: Prompt, name: str = "prompt") -> list[int]:
-        if isinstance(prompt, str):
-            self._check_text(prompt, name)
-            ids = list(self.tokenizer.encode(prompt))
-            if self._start and ids[: 2 * len(self._start)] == 2 * self._start:
-                del ids[: len(self._start)]  # The prompt has its own.
-            return self.fitted(ids, name)
-        if len(messages := _read_messages(prompt, name)) >= self.context_size:
+        if not isinstance(prompt, str):
+            return self.encode_chat(prompt, ChatOptions(), name)[0]
+        self._check_text(prompt, name)
+        ids = list(self.tokenizer.encode(prompt))
+        if self._start and ids[: 2 * len(self._start)] == 2 * self._start:
+            del ids[: len(self._start)]  # The prompt has its own.
+        return self.fitted(ids, name)
+
+    def encode_chat(
+        self, given: Messages, options: ChatOptions, name: str = "prompt"
+    ) -> tuple[list[int], ReplyStart]:
+        if len(messages := read_messages(given, name)) >= self.context_size:
             raise self._too_long(name, f"{len(messages):,} messages")
-        self._check_text(text := self.chat_template.text(messages), name)
-        ids = self.chat_template.encode(messages, text)
+        template = self.chat_template
+        use = usable_tools(template, options)
+        chat = template.chat(messages, template_variables(template, options, use))
+        self._check_text(text := template.text(chat), name)
+        start = ReplyStart(template.reply_prefix(chat), chat.continued is not None, use)
+        ids = template.encode(chat, text)
         if self.adds_start_to_chats and ids[: len(self._start)] != self._start:
             ids = self._start + ids
-        return self.fitted(ids, name)
+        return self.fitted(ids, name), start
 
     @functools.cached_property
     def _start(self) -> list[int]:
@@ -178,18 +214,3 @@ def loaded_model(model: Any, name: str) -> LoadedModel:
     if not isinstance(model, LoadedModel):
         raise TypeError(f"{name} must be what load_model returns, not {type(model).__name__}")
     return model
-
-
-def _read_messages(messages: Any, name: str) -> list[Message]:
-    if not isinstance(messages, list | tuple):
-        raise TypeError(f"the {name} must be a string or a list of messages, not {brief(messages)}")
-    if not messages:
-        raise ValueError(f"the {name} has no messages")
-    for index, message in enumerate(messages):
-        fields = message if isinstance(message, Mapping) else {}
-        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-            raise TypeError(
-                f'message {index} of the {name} must be a dict whose "role" and "content" are '
-                f"strings, not {brief(message)}"
-            )
-    return list(map(dict, messages))

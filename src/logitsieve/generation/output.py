@@ -1,4 +1,4 @@
-"""A reply's text so far: where it stops, what it must not hold, and how much of it is final."""
+"""A reply's answer so far: where it stops, what it must not hold, and how much of it is final."""
 
 import bisect
 import re
@@ -9,6 +9,8 @@ from logitsieve.generation.detokenizer import Detokenizer
 from logitsieve.generation.kv_cache import shared_length
 from logitsieve.generation.phrases import Match, SearchResult, StopStrings
 from logitsieve.generation.request import GenerationRequest
+from logitsieve.generation.response_formats import ANSWER
+from logitsieve.generation.response_splitter import ResponseSplitter
 
 _WORD_START = re.compile(r"\s|[^\w\ufffd]+\w")
 
@@ -36,8 +38,14 @@ class OutputProcessor:
         self, request: GenerationRequest, masked_at: Callable[[int], Iterable[int]]
     ) -> None:
         """`masked_at` gives the tokens that were taken back at a position."""
-        self.detokenizer = Detokenizer(request.model.texts, request.prompts[0])
-        self._model, self._masked_at = request.model, masked_at
+        model, form, self._hidden = request.model, request.format, request.hidden_tokens
+        self.splitter = ResponseSplitter(request, form) if form else None
+        skips_all = len(self._hidden) == len(model.special_tokens)
+        self.detokenizer = self.splitter or Detokenizer(
+            model.texts, request.prompts[0], skips_all, () if skips_all else self._hidden
+        )
+        self._hidden = self.splitter.hidden if self.splitter else self._hidden
+        self._model, self._masked_at = model, masked_at
         self._stops, self._phrases = request.stops, request.phrases
         self._pending = [_Pending(0, 0)]
         """One for each number of tokens, so that they rewind too."""
@@ -49,16 +57,20 @@ class OutputProcessor:
     def final(self) -> int:
         return self._pending[-1].final
 
-    def add(self, token: int | None, has_ended: bool) -> Match | None:
+    def add(self, token: int | None, has_ended: bool, is_cut_off: bool = False) -> Match | None:
         """Take a token, or None for one with no text. Give the first phrase that it completes."""
-        (start, _, specials), match = self._pending[-1], None
+        (start, _, specials), match, splitter = self._pending[-1], None, self.splitter
         if token is not None:
-            if self._stops and (spelling := self._model.special_tokens.get(token)):
-                specials += (
-                    _Special(len(self._pending) - 1, len(self.detokenizer.text), spelling),
-                )
             self.detokenizer.add(token)
+        is_answer = not splitter or splitter.now.field == ANSWER
+        if self._stops and is_answer and token in self._hidden:
+            spelling = self._model.special_tokens[token]
+            specials += (_Special(len(self._pending) - 1, len(self.detokenizer.text), spelling),)
+        if splitter and has_ended:
+            splitter.finish(is_cut_off)
         self.text = self.detokenizer.text + self.detokenizer.unfinished * has_ended
+        # No stop string or phrase reaches across reasoning or a tool call.
+        has_ended = has_ended or not is_answer or bool(splitter and splitter.is_complete)
         open_from, self.is_stopped = len(self.text), False
         if self._stops:
             (stop, open_from), specials = _find_stop(self._stops, self.text, start, specials)
@@ -66,7 +78,7 @@ class OutputProcessor:
             if stop and (has_ended or stop.start <= open_from):
                 self.text, self.is_stopped = self.text[: stop.start], True
         if has_ended := has_ended or self.is_stopped:
-            open_from = len(self.text)
+            open_from, specials = len(self.text), ()
         if self._phrases:  # What may yet prove to be a stop string is not searched.
             text, gaps = self.text[:open_from], self._gaps(start)
             match, open_from = self._phrases.search(text, start, has_ended, gaps)

@@ -14,7 +14,7 @@ _HOLD_SCHEMAS = frozenset(
     propertyNames then unevaluatedItems unevaluatedProperties""".split()
 )
 _HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas"})
-_CONSTRAINTS = _HOLD_SCHEMAS.union(
+CONSTRAINTS = _HOLD_SCHEMAS.union(
     _HOLD_NAMED_SCHEMAS,
     """$dynamicRef $recursiveRef $ref const dependencies dependentRequired enum exclusiveMaximum
     exclusiveMinimum format maxContains maximum maxItems maxLength maxProperties minContains minimum
@@ -54,7 +54,7 @@ def _unwrapped(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _check_keywords(schema: Mapping[str, Any], subject: str) -> None:
     """JSON Schema ignores unknown keys, so a schema with nothing else would allow any JSON."""
-    if schema.keys() & _CONSTRAINTS and schema.get("type") != "function":
+    if schema.keys() & CONSTRAINTS and schema.get("type") != "function":
         return
     for key in ("function", "parameters", "input_schema", "inputSchema"):
         if isinstance(schema.get(key), Mapping) and (key == "function" or "name" in schema):
@@ -79,8 +79,12 @@ def _subschemas(schema: Mapping[str, Any], path: str, root: Any) -> Iterator[tup
         elif key in _HOLD_SCHEMAS:
             yield f"{path[-200:]}/{key}", value
         elif key == "$ref" and isinstance(value, str) and value.startswith("#/"):
-            target = root
-            for step in unquote(value).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target.get(name) if isinstance(target, Mapping) else None
-            yield value, target
+            yield value, referred_to(value, root)
+
+
+def referred_to(reference: str, root: Any) -> Any:
+    target = root
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, Mapping) else None
+    return target

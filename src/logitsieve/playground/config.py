@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitsieve.chain import Stage
+from logitsieve.generation.model import LoadOptions
 
 
 @dataclass(frozen=True)
 class PlaygroundConfig:
     model: str
-    device: str | None = None
+    loading: LoadOptions = LoadOptions()  # noqa: RUF009 (a tuple cannot change)
     plugins: Sequence[Path] = ()
     stages: Sequence[type[Stage]] = ()
     chain: str = ""

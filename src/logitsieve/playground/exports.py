@@ -55,7 +55,8 @@ def _as_python(chain: Chain, export: ExportRequest, config: PlaygroundConfig, le
         "negative_prompt": prompt(export.negative) if needs_negative(chain) else None,
     }
     given = ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
-    device = "" if config.device is None else f", device={config.device!r}"
+    stated = (item for item in config.loading._asdict().items() if item[1] is not None)
+    loading = "".join(f", {name}={value!r}" for name, value in stated)
     lines = [*imports, ""] if imports else []
     lines += ["import logitsieve as ls", ""]
     lines += [
@@ -63,7 +64,7 @@ def _as_python(chain: Chain, export: ExportRequest, config: PlaygroundConfig, le
         for cls in own
     ]
     lines += [
-        f"model = ls.load_model({config.model!r}{device})",
+        f"model = ls.load_model({config.model!r}{loading})",
         f"prompt = {prompt(export.prompt)}",
         f"chain = {stages}",
         f"reply = ls.generate(model, prompt, chain, {given})",
@@ -74,7 +75,8 @@ def _as_python(chain: Chain, export: ExportRequest, config: PlaygroundConfig, le
 
 def _as_command(chain: Chain, export: ExportRequest, config: PlaygroundConfig, length: int) -> str:
     words = ["logitsieve", "generate", "--model", config.model]
-    words += [] if config.device is None else ["--device", config.device]
+    for name, value in config.loading._asdict().items():
+        words += [] if value is None else [f"--{name.replace('_', '-')}", str(value)]
     words += ["--chain", str(chain), "--seed", str(export.seed)]
     words += ["--max-tokens", str(length)] if length else []
     words += [] if export.chat else ["--no-chat-template"]

@@ -23,7 +23,7 @@ class ModelLoader(threading.Thread):
 
     def run(self) -> None:
         try:
-            model = open_model(self._config.model, self._config.device)
+            model = open_model(self._config.model, self._config.loading)
             self._status = "loading", "Preparing the sampler"
             self._stepper = TextStepper(model, self._config.stages)
         except Exception as error:  # Whatever it is, the page must not wait for ever.

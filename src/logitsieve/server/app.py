@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from logitsieve.generation.cache_pool import CachePool
 from logitsieve.server.access import Access
+from logitsieve.server.chains import OVERRIDDEN
 from logitsieve.server.deltas import Delta, generate_deltas
 from logitsieve.server.errors import ApiError, as_api_error
 from logitsieve.server.parsing import ServerConfig, parse_request
@@ -30,6 +31,7 @@ class Server(uvicorn.Server):
     def __init__(self, config: ServerConfig, access: Access, cache_bytes: int) -> None:
         self._config, self._scheduler, self._pool = config, Scheduler(), CachePool(cache_bytes)
         self._watchers: set[asyncio.Task[None]] = set()
+        self._has_told = False
         super().__init__(
             uvicorn.Config(
                 access.guarded(self._routes()),
@@ -96,6 +98,7 @@ class Server(uvicorn.Server):
             self._watchers.add(watcher)  # The event loop holds a task only weakly.
             watcher.add_done_callback(self._watchers.discard)
             parsed = await run_in_threadpool(lambda: parse_request(self._config, kind.read(data)))
+            self._tell_of_overridden(parsed.metadata["unused"])
             self._scheduler.begin(entry, generate_deltas(parsed, self._pool, queue.put))
             response = ResponseBuilder(parsed)
             # A stream waits for its first part too, so that an early error has its own status.
@@ -109,6 +112,16 @@ class Server(uvicorn.Server):
         except Exception as error:
             self._scheduler.leave(entry)
             return as_api_error(error).response()
+
+    def _tell_of_overridden(self, unused: dict[str, str]) -> None:
+        """An app does not show `unused`, so its user would wonder why the sliders do nothing."""
+        names = [name for name, reason in unused.items() if reason == OVERRIDDEN]
+        if names and not self._has_told:
+            self._has_told = True
+            self._config.say(
+                f"note: the server's chain overrides a request's {', '.join(names)}. To let "
+                "requests choose, start it without --chain and --settings. This is said only once."
+            )
 
     async def _leave_with(self, request: Request, entry: QueueEntry) -> None:
         """This also ends once the reply has been sent."""

@@ -1,5 +1,6 @@
 """The bodies of replies, whole or streamed."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 from logitsieve.server.deltas import Delta, TokenLogprob, TokenLogprobs
 from logitsieve.server.parsing import ParsedRequest
-from logitsieve.server.requests import ChatBody, CompletionBody
+from logitsieve.server.requests import ChatBody
 
 Json = dict[str, Any]
 
@@ -15,7 +16,7 @@ Json = dict[str, Any]
 class ResponseBuilder:
     def __init__(self, parsed: ParsedRequest) -> None:
         self._parsed, self._is_chat = parsed, isinstance(parsed.body, ChatBody)
-        self._echoes = isinstance(parsed.body, CompletionBody) and bool(parsed.body.echo)
+        self._has_reasoning = getattr(parsed.body, "include_reasoning", None) is not False
         options = parsed.body.stream_options
         self._has_usage = bool(options and options.include_usage)
         self._head = {
@@ -26,21 +27,23 @@ class ResponseBuilder:
         }
         if self._is_chat:
             self._head["object"] = "chat.completion" + ".chunk" * bool(parsed.body.stream)
-        self._cached: dict[int, int] = {}
+        self._latest: dict[int, Delta] = {}
         """For each choice that has begun."""
-        self._tokens = 0
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = []
         for delta in deltas:
             text = self._take(delta)
-            message = {"role": "assistant", "content": text, "refusal": None}
+            calls = list(map(_call, delta.tool_calls.values()))
+            message: Json = {"role": "assistant", "content": text, "refusal": None}
+            message |= self._reasoning(delta)
+            message |= {"content": text or None, "tool_calls": calls} if calls else {}
             content: Json = {"message": message} if self._is_chat else {"text": text}
             choices.append(self._choice(delta, content, self._logprobs(delta), True))
         return self._head | {"choices": choices, "usage": self._usage()} | self._metadata()
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        is_first, head = delta.choice not in self._cached, self._head.copy()
+        is_first, head = delta.choice not in self._latest, self._head.copy()
         head |= {"usage": None} if self._has_usage else {}
         text, logprobs, choices = self._take(delta), self._logprobs(delta), []
         if not self._is_chat:
@@ -49,8 +52,13 @@ class ResponseBuilder:
             if is_first:
                 opening = {"role": "assistant", "content": ""}
                 choices.append(self._choice(delta, {"delta": opening}, None, False))
+            if reasoning := self._reasoning(delta):
+                choices.append(self._choice(delta, {"delta": reasoning}, None, False))
             if text or delta.scored:
                 choices.append(self._choice(delta, {"delta": {"content": text}}, logprobs, False))
+            for index, call in delta.tool_calls.items():
+                calls = {"tool_calls": [{"index": index} | _call(call)]}
+                choices.append(self._choice(delta, {"delta": calls}, None, False))
             if delta.finish_reason:
                 choices.append(self._choice(delta, {"delta": {}}, None, True))
         for choice in choices:
@@ -62,10 +70,16 @@ class ResponseBuilder:
             yield self._head | {"choices": [], "usage": self._usage()} | self._metadata()
 
     def _take(self, delta: Delta) -> str:
-        echoes = self._echoes and delta.choice not in self._cached
-        self._cached[delta.choice] = delta.cached_tokens
-        self._tokens += delta.tokens
+        echoes = self._parsed.echoes and delta.choice not in self._latest
+        self._latest[delta.choice] = delta
         return self._parsed.prompt_texts[delta.choice] * echoes + delta.text
+
+    def _reasoning(self, delta: Delta) -> Json:
+        return (
+            {"reasoning_content": delta.reasoning}
+            if delta.reasoning and self._has_reasoning
+            else {}
+        )
 
     def _metadata(self) -> Json:
         return {"logitsieve": self._parsed.metadata}
@@ -78,11 +92,15 @@ class ResponseBuilder:
         """A prompt counts once, however many choices it has."""
         firsts = [index for index, request in enumerate(self._parsed.requests) if request.lane == 0]
         prompt = sum(len(self._parsed.requests[index].prompts[0]) for index in firsts)
+        written = sum(delta.tokens for delta in self._latest.values())
+        reasoning = sum(delta.reasoning_tokens for delta in self._latest.values())
+        cached = sum(self._latest[index].cached_tokens for index in firsts)
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": self._tokens,
-            "total_tokens": prompt + self._tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(map(self._cached.__getitem__, firsts))},
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def _logprobs(self, delta: Delta) -> Json | None:
@@ -90,16 +108,25 @@ class ResponseBuilder:
             return None
         if self._is_chat:
             return {"content": list(map(_chat_entry, delta.scored)), "refusal": None}
-        start = len(self._parsed.prompt_texts[delta.choice])
         return {
             "tokens": [_text(one.token) for one in delta.scored],
             "token_logprobs": [one.token.logprob for one in delta.scored],
-            "top_logprobs": [
-                {_text(token): token.logprob for token in [*one.alternatives, one.token]}
-                for one in delta.scored
-            ],
-            "text_offset": [start + one.offset for one in delta.scored],
+            "top_logprobs": list(map(_by_text, delta.scored)),
+            "text_offset": [one.offset for one in delta.scored],
         }
+
+
+def _call(call: Json) -> Json:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _by_text(scored: TokenLogprobs) -> Json | None:
+    """Where two tokens have one text, the likelier stays."""
+    found: Json = {}
+    for token in [*scored.alternatives, scored.token]:
+        found.setdefault(_text(token), token.logprob)
+    return None if scored.token.logprob is None else found
 
 
 def _text(token: TokenLogprob) -> str:

@@ -111,7 +111,7 @@ def _is_in_doubt(source: Source, name: str) -> bool:
     return name == "do_sample" and source.entries[name] is not True
 
 
-def _is_off(name: str, value: Any) -> bool:
+def is_off(name: str, value: Any) -> bool:
     """Whether the value does nothing in every engine that has the name."""
     offs = [p.settings[name].neutral for p in PROFILES.values() if name in p.settings]
     offs += [p.unmodelled[name] for p in PROFILES.values() if name in p.unmodelled]
@@ -130,7 +130,7 @@ def _unknown_names(
         is_wrapper = name not in leftovers.known_names()
         inner = next(leftovers.suspects_in(value, name), None) if is_wrapper else None
         in_doubt = not ignores_unknown and leftovers.is_suspect(name, or_misspelled=is_listed)
-        if not inner and (not in_doubt or _is_off(name, value)):
+        if not inner and (not in_doubt or is_off(name, value)):
             findings += [_unknown(profile, name, Topic.UNKNOWN)] if is_listed else []
             rest += [] if is_listed else [name]
         elif len(findings) < 2 * MOST_SUGGESTIONS:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from logitsieve.adapters.transformers.prompts import cache_argument
-from logitsieve.generation.chat_template import Message
+from logitsieve.generation.chat_template import Variables
 from logitsieve.generation.kv_cache import KVCache
-from logitsieve.generation.model import LoadedModel
+from logitsieve.generation.messages import Message
+from logitsieve.generation.model import LoadedModel, LoadOptions
 from logitsieve.generation.transformers import loading
 from logitsieve.generation.transformers.kv_cache import CacheSupport, TransformersKVCache, new_past
 from logitsieve.generation.transformers.self_test import self_test
@@ -17,14 +18,20 @@ from logitsieve.support.extras import require
 
 torch = require("torch", "hf")
 
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
 
 class TransformersModel(LoadedModel):
-    def __init__(self, name: str, device: str | None = "cpu") -> None:
-        self.name, self.device = name, _device(device)
+    settings_file = "generation_config.json"
+
+    def __init__(self, name: str, options: LoadOptions) -> None:
+        self.name, self.device = name, _device(options.device)
         self.is_on_gpu = self.device.type != "cpu"
+        # Few processors have fast 16-bit matrix products.
+        dtype = _dtype(options.dtype or ("auto" if self.is_on_gpu else "float32"))
+        if options.threads:
+            torch.set_num_threads(options.threads)
         try:
-            # Few processors have fast 16-bit matrix products.
-            dtype = torch.float32 if self.device.type == "cpu" else "auto"
             with loading.quiet():
                 self._network = loading.load_network(name, dtype).to(self.device)
                 self.tokenizer = loading.load_tokenizer(name, self._network.config)
@@ -41,6 +48,8 @@ class TransformersModel(LoadedModel):
         self.context_size = loading.context_size(network)
         self.rope_switch = loading.rope_switch(config)
         self.template_source = str(tokenizer.chat_template or "")
+        self.response_template = getattr(tokenizer, "response_template", None)
+        self.stored_settings = network.generation_config.to_diff_dict()
         ends = network.generation_config.eos_token_id
         ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self.end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
@@ -48,7 +57,7 @@ class TransformersModel(LoadedModel):
         self.special_tokens = {
             token: one.content for token, one in added.items() if one.special or token in named
         }
-        self.added_tokens = [one.content for one in added.values() if not one.special]
+        self.added_tokens = {token: one.content for token, one in added.items() if not one.special}
         self.unknown_token = tokenizer.unk_token_id
         self._takes = inspect.signature(network.forward).parameters
         self._cache_name = cache_argument(network)
@@ -57,9 +66,8 @@ class TransformersModel(LoadedModel):
         ids = self.tokenizer.encode("Of all the rivers that we know, the Nile is the longest one.")
         return [token % self.vocabulary for token in ids][: self.rope_switch][: self.context_size]
 
-    def _apply_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        apply = self.tokenizer.apply_chat_template
-        return str(apply(messages, add_generation_prompt=add_generation_prompt, tokenize=False))
+    def _apply_template(self, messages: list[Message], variables: Variables) -> str:
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **variables))
 
     @functools.cached_property
     def token_names(self) -> list[str]:
@@ -76,7 +84,7 @@ class TransformersModel(LoadedModel):
     def blank_row(self) -> Any:
         # On the CPU, torch would start OpenMP threads for this thread. With those beside the ones
         # of the server's model thread, OpenMP sleeps at each barrier, and a pass takes longer.
-        if self.device.type == "cpu":
+        if self.device.type != "cuda":
             return super().blank_row()
         return torch.zeros(self.vocabulary, dtype=self._network.dtype, device=self.device)
 
@@ -119,14 +127,26 @@ class TransformersModel(LoadedModel):
             if "logits_to_keep" in self._takes:
                 inputs["logits_to_keep"] = count
             output = network(**inputs)
-        return output.logits[:, -count:], output.get(self._cache_name)
+        logits = output.logits[:, -count:]
+        # The sampler has kernels for the CPU and for CUDA.
+        return logits if logits.is_cuda else logits.cpu(), output.get(self._cache_name)
 
 
-def _device(name: str | None) -> Any:
+def _device(name: Any) -> Any:
     # With a driver that is too old, torch counts cards that it cannot use.
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    known = ["cpu", *(["cuda"] if count else []), *(f"cuda:{n}" for n in range(count))]
-    name = name or ("cuda" if count else "cpu")
-    if name not in known:
-        raise ValueError(f"there is no device {name!r}: torch finds {', '.join(known)}")
-    return torch.device(name)
+    device = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception:  # Each kind of device is missed in its own way.
+        found = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if found else 0
+        known = ", ".join(["cpu", *(f"{found.type}:{n}" for n in range(count))])
+        raise ValueError(f"there is no device {name!r}: torch finds {known}") from None
+    return torch.device(device)
+
+
+def _dtype(given: Any) -> Any:
+    name = str(given).lower().removeprefix("torch.")
+    if (name := _SHORT_DTYPES.get(name, name)) not in ("auto", *_SHORT_DTYPES.values()):
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {given!r:.80}")
+    return name if name == "auto" else getattr(torch, name)

@@ -60,6 +60,8 @@ _KEYS = {
     "encoder_rep_pen": Key(1, "encoder_repetition_penalty", (_WEBUI,)),
     "num_beams": Key(1, "", ()),
 }
+WITHOUT_A_STAGE = ("skew", "rep_pen_decay")
+"""What it sends that no profile has."""
 _IN_ITS_OWN_NOTATION = ("banned_tokens", "global_banned_tokens", "logit_bias")
 _CONSTRAINTS = ("grammar", "grammar_string", "json_schema")
 _NOT_SAMPLING = {"dynatemp", "min_temp", "max_temp", "rep_pen_size", "length_penalty", "name"}
@@ -105,7 +107,7 @@ def read_document(data: Mapping[str, Any], wanted: ReadOptions) -> Source:
             source.findings.append(Finding(Topic.LEFT_OUT, key, message, moves_top=True))
         elif key in _CONSTRAINTS:
             source.note(Topic.NOTE, key, "it masks tokens before the chain sees them")
-        elif key == "skew" or any(leftovers.suspects_in({key: value})):
+        elif key in WITHOUT_A_STAGE or any(leftovers.suspects_in({key: value})):
             source.unread(str(key), "SillyTavern sends it, and logitsieve has no stage for it")
     return source
 
