@@ -11,6 +11,7 @@ nav:
       - choosing.md
       - models.md
   - Guides:
+      - reasoning.md
       - chat.md
       - server.md
       - integrations.md

@@ -84,6 +84,8 @@ def test_generate_refuses_cleanly(generate, arguments, words):
 
 
 def test_a_missing_extra_gives_its_install_command(generate, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("logitsieve.generation.transf")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert_refused(generate(), 'pip install ".[hf]"')
 

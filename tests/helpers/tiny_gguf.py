@@ -77,3 +77,46 @@ def write(path, architecture, control=(), **facts):
     writer.write_tensors_to_file()
     writer.close()
     return str(path)
+
+
+def reciting(path, words, start, reply, special):
+    """A GPT-2 with a transformers tokenizer, which writes `reply` from the position `start` on."""
+    writer, kinds, size = gguf.GGUFWriter(str(path), "gpt2"), gguf.TokenType, len(words)
+    width = -(-(len(reply) + 1) // 32) * 32
+    names, added = words.convert_ids_to_tokens(range(size)), words.added_tokens_decoder
+    types = [
+        kinds.CONTROL if name in special else kinds.USER_DEFINED if n in added else kinds.NORMAL
+        for n, name in enumerate(names)
+    ]
+    facts = {
+        "context_length": 4096, "embedding_length": width, "block_count": 1,
+        "feed_forward_length": 32, "head_count": 1, "layer_norm_eps": 1e-5,
+        "tokenizer_model": "gpt2", "tokenizer_pre": "qwen2", "token_list": names,
+        "token_types": types, "token_merges": ["\u010a \u010a"], "add_bos_token": False,
+        "bos_token_id": words.eos_token_id, "eos_token_id": words.eos_token_id,
+        "chat_template": words.chat_template.replace("bos_token", "''"),
+    }  # fmt: skip
+    for name, value in facts.items():
+        getattr(writer, f"add_{name}")(value)
+    layers = {"attn_qkv": (3 * width, width), "attn_output": (width, width)}
+    layers |= {
+        "ffn_up": (32, width),
+        "ffn_down": (width, 32),
+        "attn_norm": (width,),
+        "ffn_norm": (width,),
+    }
+    tensors = {f"blk.0.{name}.weight": np.zeros(shape) for name, shape in layers.items()}
+    tensors |= {f"blk.0.{name}.bias": np.zeros(shape[0]) for name, shape in layers.items()}
+    positions, output = np.zeros((4096, width)), np.zeros((size, width))
+    positions[start - 1 + len(reply) :, len(reply)] = output[words.eos_token_id, len(reply)] = 4
+    for step, token in enumerate(reply):
+        positions[start - 1 + step, step] = output[token, step] = 4
+    tensors |= {"token_embd.weight": np.zeros((size, width)), "position_embd.weight": positions}
+    tensors |= {"output_norm.weight": np.ones(width), "output_norm.bias": np.zeros(width)}
+    for name, values in (tensors | {"output.weight": output}).items():
+        writer.add_tensor(name, np.float32(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)

@@ -8,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import actors
 import pytest
+import tiny_models
 import torch
+import transformers
 from files import PAGES, ROOT, page_with
 from typer.testing import CliRunner
 
@@ -34,6 +37,21 @@ def _sandbox(any_model_is_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # It would serve for ever.
 
 
+@pytest.fixture
+def _a_model_that_thinks(tmp_path, monkeypatch):
+    script = ["\n", "<think>", "Hm.", "</think>", "No.", "<|im_end|>"]
+    tokens = actors.FAMILIES["qwen3"] | {"template": actors.template("qwen3")}
+    folder = tiny_models.scripted(tmp_path / "model", script, **tokens)
+    for auto, own in (
+        ("AutoModelForCausalLM", "GPT2LMHeadModel"),
+        ("AutoTokenizer", "TokenizersBackend"),
+    ):
+        load = getattr(transformers, own).from_pretrained
+        monkeypatch.setattr(
+            getattr(transformers, auto), "from_pretrained", lambda _, f=load, **k: f(folder, **k)
+        )
+
+
 def run_command(line):
     words = shlex.split(line.replace("\\\n", ""), comments=True)
     words += SMALLER.get(words[1], [])
@@ -47,6 +65,8 @@ def run_command(line):
 def test_examples_run(page, request):
     if 'backend="gpu"' in page.read_text():
         request.getfixturevalue("gpu")
+    if "Qwen3-0.6B" in page.read_text():
+        request.getfixturevalue("_a_model_that_thinks")
     names = {}
     blocks = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', page.read_text(), re.M | re.S)
     for language, title, text in blocks:

@@ -71,6 +71,7 @@ def arguments_of(node):
 
 def fields_of(node):
     names = [one.target.id for one in node.body if isinstance(one, ast.AnnAssign)]
+    names = [] if node.name == "Stage" else names  # Its `initial_state` is set by subclasses.
     return [name for name in names if not name.startswith("_")]
 
 

@@ -119,15 +119,10 @@ def test_fields_run_in_llama_cpps_order_and_the_rest_are_off(served):
     extra |= {"mirostat_tau": 4, "repetition_penalty": 1.1, "top_k": 0, "grammar": "", "x": None}
     metadata = served.chat(temperature=0.5, model="gpt", tools=[], extra=extra).logitsieve
     chain = ls.parse(metadata["chain"])
-    assert [type(stage).__name__ for stage in chain] == ["DRY", "MinP", "XTC", "Temperature"]
-    assert metadata["unused"]["repetition_penalty"] == "this server calls it repeat_penalty"
-    assert set(metadata["unused"]) == {
-        "mirostat_tau",
-        "repetition_penalty",
-        "model",
-        "grammar",
-        "tools",
-    }
+    assert [
+        type(stage).__name__ for stage in chain
+    ] == "RepetitionPenalty DRY MinP XTC Temperature".split()
+    assert set(metadata["unused"]) == {"mirostat_tau", "model", "grammar"}
 
 
 def test_a_requests_chain_beats_the_servers_which_beats_the_fields(serve_api):
@@ -144,15 +139,11 @@ def test_a_requests_chain_beats_the_servers_which_beats_the_fields(serve_api):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x.png"}}]}]
 BAD_FIELDS = [
-    ({"tools": [{"type": "function"}]}, "tools", "tools"),
+    ({"tools": [{"type": "function"}]}, "tools", "tool 0 must be"),
     ({"tool_choice": "required"}, "tool_choice", "tool_choice"),
     ({"messages": IMAGE}, "messages[0].content[0]", "image_url"),
-    ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]", "tools"),
-    (
-        {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-        "messages[0].tool_calls",
-        "tool_calls",
-    ),
+    ({"messages": [{"role": "function", "content": "x"}]}, "messages[0]", "role function"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages", 'a "function"'),
     ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0].type", "required"),
     ({"messages": [{"role": "user"}]}, "messages[0].content", "no content"),
     ({"messages": []}, "messages", "at least 1"),
@@ -167,7 +158,21 @@ BAD_FIELDS = [
     ({"logit_bias": {"300": 1}}, "logit_bias", "ids below"),
     ({"logit_bias": {"3": 101}}, "logit_bias", "[-100, 100]"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    ({"stop": [""]}, "stop", "characters"),
+    ({"stop": ["a" * 1001]}, "stop", "characters"),
+    ({"stop_token_ids": [300]}, "stop_token_ids", "ids below"),
+    ({"max_tokens": 0}, "max_tokens", "1 or more"),
+    ({"skew": 0.5}, "skew", "no stage"),
+    ({"num_beams": 2}, "num_beams", "no stage"),
+    ({"encoder_repetition_penalty": 1.2}, "encoder_repetition_penalty", "no stage"),
+    ({"repeat_penalty": 1.1, "rep_pen": 1.2}, "rep_pen", "send only one"),
+    ({"repetition_penalty": -1}, "repetition_penalty", "> 0"),
+    ({"top_a": "x"}, "top_a", "finite number"),
+    ({"dry_sequence_breakers": "["}, "dry_sequence_breakers", "JSON"),
+    ({"thinking_budget": 5}, "thinking_budget", "markers"),
+    ({"thinking_budget": 5, "reasoning_budget_tokens": 6}, "thinking_budget", "differ"),
+    ({"thinking_chain": "Nope()"}, "thinking_chain", "Nope"),
+    ({"reasoning_effort": "low"}, "reasoning_effort", "no effort"),
+    ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot be set"),
     ({"avoid": ["*"]}, "avoid", "any text"),
     ({"chain": "/etc/chain.txt"}, "chain", "chain"),
     ({"chain": "Ban([300])"}, "chain", "Ban"),
@@ -204,7 +209,7 @@ def test_bad_bodies_and_routes(served):
         (CHAT, chunked, 413),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
         ("/v1/completions", b'{"prompt": [300]}', 400),
-        ("/v1/completions", b'{"prompt": "a", "echo": true, "logprobs": 1}', 400),
+        ("/v1/completions", b'{"prompt": "a", "tools": [{}]}', 400),
         ("/v1/completions", b'{"prompt": "a", "suffix": "b"}', 400),
         ("/v1/embeddings", b"{}", 404),
         ("/health", b"{}", 405),

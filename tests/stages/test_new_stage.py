@@ -75,10 +75,17 @@ def test_its_ids_are_checked():
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("text", ["BanRecent(1)", "Unheard(1)"])
-def test_a_fast_backend_never_passes_over_it(text):
+@pytest.mark.parametrize(
+    ("text", "refusing"), [("BanRecent(1)", ["gpu"]), ("Unheard(1)", ["cpu", "gpu"])]
+)
+def test_a_fast_backend_never_passes_over_it(text, refusing):
     words = f"cannot run the stage {text[:-3]}"
-    for name in ("cpu", "gpu"):
+    if "cpu" not in refusing:  # It calls the stage between its kernels.
+        given = {"chain": f"TopK(3) | {text}", "generated": [int(np.argmax(LOGITS))]}
+        found, expected = (ls.probs(LOGITS, **given, backend=one) for one in ("cpu", "reference"))
+        assert found == pytest.approx(expected)
+        assert found[np.argmax(LOGITS)] == 0
+    for name in refusing:
         with pytest.raises(ValueError, match=f"the {name} backend {words}"):
             ls.sample(LOGITS, f"TopK(3) | {text}", backend=name)
     with pytest.raises(ValueError, match=words):

@@ -190,7 +190,7 @@ def generate(
     request = make_request(
         loaded_model(model, "model"), prompt, chain, seed=seed, max_tokens=max_tokens, stop=stop,
         avoid=avoid, schema=schema, draft=draft, negative_prompt=negative_prompt, lane=lane,
-        top=top, chat=ChatOptions(thinking, tools, tool_choice, parallel_tool_calls, template_options),
-        thinking=ThinkingOptions(thinking_chain, thinking_budget),
+        top=top, thinking=ThinkingOptions(thinking_chain, thinking_budget),
+        chat=ChatOptions(thinking, tools, tool_choice, parallel_tool_calls, template_options),
     )  # fmt: skip
     return Reply(request)

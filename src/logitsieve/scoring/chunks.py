@@ -110,7 +110,8 @@ class Chunk:
 
     @property
     def scoring(self) -> ScoringPlan:
-        return self.sequence.plans[self.span.start]
+        plan: ScoringPlan = self.sequence.plans[self.span.start]
+        return plan
 
     @property
     def plan(self) -> Plan:

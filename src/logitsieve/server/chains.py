@@ -25,11 +25,12 @@ class ResolvedChain(NamedTuple):
 
 class ChainChoice(NamedTuple):
     resolved: ResolvedChain
-    origin: str
     unused: dict[str, str]
     """The reason for each of the fields that has no part in it."""
     seed: int | None = None
     """One that came under another engine's name."""
+    defaults: str | None = None
+    """The model's file whose settings lie beneath the request's."""
 
 
 OVERRIDDEN = "the server has a chain"
@@ -46,10 +47,10 @@ def choose_chain(
     unused = {name: "this server has no use for it" for name in fields if name not in sampling}
     if text is not None:
         unused |= dict.fromkeys(sampling, "the request has a chain")
-        return ChainChoice(from_text(model, text, "chain"), "the request's chain", unused)
+        return ChainChoice(from_text(model, text, "chain"), unused)
     if servers is not None:
         unused |= dict.fromkeys(sampling, OVERRIDDEN)
-        return ChainChoice(servers, "the server's chain", unused)
+        return ChainChoice(servers, unused)
     sizes = {name: len(json.dumps(fields[name])) for name in sampling}
     if sum(sizes.values()) > limits.MAX_SAMPLING_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
@@ -61,9 +62,9 @@ def choose_chain(
     except SettingError as error:
         raise ApiError(str(error), error.setting if error.setting in fields else None) from None
     _check_stages(found.chain, "samplers")
-    origin = "the request's fields" + f", over the model's {model.settings_file}" * bool(stored)
+    defaults = model.settings_file if stored else None
     return ChainChoice(
-        ResolvedChain(found.shown, found.chain), origin, unused | found.unused, found.seed
+        ResolvedChain(found.shown, found.chain), unused | found.unused, found.seed, defaults
     )
 
 

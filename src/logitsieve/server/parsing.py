@@ -122,7 +122,8 @@ def parse_request(config: ServerConfig, body: ChatBody | CompletionBody) -> Pars
             for n in range(copies)
         ],
         [text for text in texts for _ in range(copies)],
-        {"chain": str(shown), "origin": choice.origin, "seed": request.seed, "unused": unused},
+        {"chain": str(shown), "seed": request.seed, "unused": unused}
+        | ({"defaults": choice.defaults} if choice.defaults else {}),
     )
 
 

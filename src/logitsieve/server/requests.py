@@ -183,7 +183,7 @@ class Body(_Body):
 def _strings(*fields: str | list[str] | None) -> list[str]:
     """Front ends send an empty string for an empty box."""
     lists = ([one] if isinstance(one, str) else one or [] for one in fields)
-    return list(dict.fromkeys(string for strings in lists for string in strings if string))
+    return [string for strings in lists for string in strings if string]
 
 
 class ChatBody(Body):

@@ -273,7 +273,8 @@ def _in_order(
     profile = _ORDERS[name]
     stated = {key: given[key] for key in (name, *profile.order.moves_last) if key in given}
     mode = profile.modes[-1]
-    kinds = [slot.stage for slot in slots_in_order(profile, mode, _values_of(profile, stated))]
+    slots = slots_in_order(profile, mode, _values_of(profile, stated))
+    kinds = [slot.stage for slot in slots if profile.can_state(slot.setting)]
     left_out = {slot.stage for slot in mode.listed} - {*kinds}
     unused |= {s.settings[0]: f"{name} leaves it out" for s in steps if type(s.stage) in left_out}
     ranks = {kind: kinds.index(kind) for kind in kinds}
