@@ -51,8 +51,8 @@ class _Writer:
 
     def __init__(self, model: LoadedModel, form: ResponseFormat) -> None:
         self._format, self._lines, self._size = form, list[str](), 0
-        markers = model.chat_template.markers.items()
-        self._ids = {one: token for token, one in markers if one in form.spelled}
+        markers = form.markers_among(model.chat_template.markers)
+        self._ids = {one: token for token, one in markers.items()}
         self._tokens = re.compile(f"({'|'.join(map(re.escape, self._ids)) or '(?!)'})")
         self._ends = model.end_tokens_for(is_chat=True)
 

@@ -90,10 +90,11 @@ class ResponseFormat:
         """Where the model waits for a tool, which its files may not list."""
         return _END_TOKENS.get(self.syntax or "", ())
 
-    @functools.cached_property
-    def spelled(self) -> str:
-        """A text that holds every marker."""
-        return str(self.fields).replace("\\", "")
+    def markers_among(self, tokens: Mapping[int, str]) -> dict[int, str]:
+        """The tokens that are one of its markers, a part of one, or several in a row."""
+        patterns = str(self.fields).replace("\\", "")
+        found = [one for one in tokens.values() if one in patterns]
+        return {t: one for t, one in tokens.items() if any(marker in one for marker in found)}
 
     @functools.cached_property
     def _as_text(self) -> Any:

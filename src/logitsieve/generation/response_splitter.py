@@ -53,11 +53,7 @@ class ResponseSplitter:
     def __init__(self, request: GenerationRequest, form: ResponseFormat) -> None:
         model, self._start = request.model, request.reply_start
         self._request, self._format = request, form
-        self._markers = {
-            token: spelling
-            for token, spelling in model.chat_template.markers.items()
-            if spelling in form.spelled
-        }
+        self._markers = form.markers_among(model.chat_template.markers)
         self.hidden = request.hidden_tokens - self._markers.keys()
         stray = "".join(form.markers or ())
         self._dropped = {
@@ -146,12 +142,11 @@ class ResponseSplitter:
         return min(position, self._pieces.token_at(self._pieces.lengths[position]))
 
     def _as_text(self, piece: str) -> str:
-        """A marker that has a token of its own is plain text when other tokens spell it."""
+        """A marker that has a token of its own is plain text when several others spell it."""
         before = self._raw[-self._longest :]
-        for match in reversed(list(self._spellings.finditer(before + piece))):
-            if (last := match.end() - 1 - len(before)) >= 0:
-                piece = piece[:last] + BREAK + piece[last:]
-        return piece
+        matches = self._spellings.finditer(before + piece)
+        is_spelled = any(match.start() < len(before) < match.end() for match in matches)
+        return BREAK * is_spelled + piece
 
     def _take(self, events: list[dict[str, Any]], is_cut_off: bool = False) -> None:
         for event in events:
