@@ -2,9 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 APT_INSTALL := DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends
-VLLM_INSTALL := $(subst $(BIN),.venv/vllm/bin,$(INSTALL)) --no-compile --no-warn-conflicts
+ENGINE_INSTALL = $(subst $(BIN),$(@D)/bin,$(INSTALL)) --no-compile --no-warn-conflicts
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 VLLM_TESTS := tests/live/test_vllm_adapter.py
+SGLANG_TESTS := $(addprefix tests/live/test_sglang_,adapter.py server.py)
+vllm_VERSION := 0.36.0
+sglang_VERSION := 1.0.1
 
 llama-server_PACKAGE := llama.cpp=9222=cpu*
 ollama_PACKAGE := ollama=0.24.0=cpu*
@@ -31,6 +34,7 @@ KERNEL_SOURCE := $(wildcard $(addprefix src/logitsieve/backends/cpu/,kernels/*.p
 PLATFORMS := linux-x86_64 linux-aarch64 win-amd64 macosx-arm64 macosx-x86_64
 
 .PHONY: setup run test test-slow test-all test-arm test-versions test-servers test-engines \
+	test-vllm test-sglang \
 	test-gpu test-compiling test-windows test-old-cpu wheels lint bench bench-gpu docs docs-figures
 
 setup: .venv/.ready
@@ -70,12 +74,12 @@ setup: .venv/.ready
 	$(INSTALL) --group peers >&2
 	touch $@
 
-# vLLM pins other versions of packages, and most of what it asks for is for a GPU.
-.venv/vllm/.ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv/vllm
-	$(VLLM_INSTALL) "pip>=25.1" >&2
-	$(VLLM_INSTALL) --editable ".[gpu]" --group vllm-on-cpu >&2
-	$(VLLM_INSTALL) --no-deps vllm==0.36.0 >&2
+# These engines pin other versions of packages, and most of what they ask for is for a GPU.
+.venv/vllm/.ready .venv/sglang/.ready: .venv/%/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(ENGINE_INSTALL) "pip>=25.1" >&2
+	$(ENGINE_INSTALL) --editable ".[gpu]" --group $*-on-cpu >&2
+	$(ENGINE_INSTALL) --no-deps $*==$($*_VERSION) >&2
 	touch $@
 
 # Each has its own folder: beside llama.cpp, Ollama loads the wrong ggml library and crashes.
@@ -146,10 +150,15 @@ test-versions: .venv/OLDEST/.ready .venv/NEWEST/.ready
 test-servers: $(SERVERS) setup
 	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest $(SERVER_TESTS) $(ARGS)
 
-test-engines: test-servers .venv/.peers-ready .venv/vllm/.ready
-	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live \
-		$(addprefix --ignore ,$(SERVER_TESTS) $(VLLM_TESTS)) $(ARGS)
+test-vllm: .venv/vllm/.ready
 	.venv/vllm/bin/python -m pytest $(VLLM_TESTS) $(ARGS)
+
+test-sglang: .venv/sglang/.ready
+	.venv/sglang/bin/python -m pytest $(SGLANG_TESTS) $(ARGS)
+
+test-engines: test-servers test-vllm test-sglang .venv/.peers-ready
+	LOGITSIEVE_LIVE=1 $(BIN)/python -m pytest tests/live \
+		$(addprefix --ignore ,$(SERVER_TESTS) $(VLLM_TESTS) $(SGLANG_TESTS)) $(ARGS)
 
 test-gpu:
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"

@@ -4,16 +4,37 @@ A whole engine needs a GPU, so `Runner` plays the model runner's part. vLLM want
 some packages, and `make test-engines` gives it an environment of its own.
 """
 
+import functools
 import importlib
 import json
 import os
 import re
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from files import page_with
+from serving_engines import (
+    BAD_KEYS,
+    BETWEEN,
+    CHAIN,
+    END,
+    ENGINE_CHAINS,
+    NEEDS_MASKS,
+    SIDES,
+    START,
+    TEXT_BETWEEN,
+    V,
+    assert_a_trainer_agrees,
+    assert_text_markers_work,
+    by_hand,
+    keys,
+    model,
+    spoiled,
+    use_backend,
+)
 
 import logitsieve as ls
 
@@ -30,47 +51,69 @@ from vllm.v1.request import Request
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample import logits_processor as loader
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.states import RequestState
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From vLLM's own kernels.
 
 PAGE = page_with("--logits-processors logitsieve")
 NAME = re.search(r"--logits-processors (\S+)", PAGE)[1]
-V, END = 64, 63
-CHAIN = "RepetitionPenalty(1.5) | FrequencyPenalty(1) | Mirostat(2, eta=1)"
 FLY = {"rejection_sample_method": "fly", "draft_temperature_scale": None}
+MOST_DRAFTS = 3
+SPECULATION = SimpleNamespace(
+    num_speculative_tokens=MOST_DRAFTS,
+    enable_adaptive_verification=False,
+    rejection_sample_method="standard",
+    fly_entropy_threshold=0.0,
+    fly_entropy_top_k=1,
+)
 validate = loader.build_custom_logits_processors_params_validator([NAME])
 
 
-def model(tokens):
-    return torch.tensor(np.random.default_rng(tokens).normal(size=V) * 2).float()
-
-
-def by_hand(chain, seed, prompt, count, lane=0):
-    sampler = ls.Sampler(chain, seed=seed, prompt=prompt, lane=lane)
-    for _ in range(count):
-        sampler(model(prompt + sampler.generated))
-    return sampler.generated
-
-
-def asking(chain, seed=None, lane=None, **options):
-    extra = {"logitsieve_chain": chain, "logitsieve_seed": seed, "logitsieve_lane": lane}
-    extra = {name: value for name, value in extra.items() if value is not None}
-    params = SamplingParams(extra_args=extra, **options)
+def asking(chain, seed=None, lane=None, draw=None, **options):
+    params = SamplingParams(
+        extra_args=keys(chain=chain, seed=seed, lane=lane, draw=draw), **options
+    )
     params.update_from_generation_config({}, END)
     return params
 
 
+def vllm_draws(chain, seed, **options):
+    params = asking(chain, draw="engine", logprobs=0, **options)
+    params.seed = seed
+    return params
+
+
+@pytest.fixture(autouse=True)
+def _top_k_in_torch(monkeypatch):
+    """vLLM's top-k kernels need a GPU or its build for CPUs, so its torch version stands in."""
+    monkeypatch.setattr(
+        "vllm.v1.worker.gpu.sample.sampler.apply_top_k_top_p", apply_top_k_top_p_pytorch
+    )
+
+
 class Runner:
-    def __init__(self, names=(NAME,), slots=3, **parts):
+    def __init__(self, names=(NAME,), slots=3, vocabulary=V, **parts):
         parts = {"reasoning_config": None, "speculative_config": None} | parts
         cpu, config = torch.device("cpu"), SimpleNamespace(**parts)
-        self.state = RequestState(slots, 64, 64, 0, V, cpu)
+        self.state = RequestState(slots, 64, 64, MOST_DRAFTS, vocabulary, cpu)
+        self.model = functools.partial(model, vocabulary=vocabulary)
         processors = loader.build_custom_logits_processors(config, self.state, False, names)
+        modes = {
+            name: getattr(parts["model_config"], name)
+            for name in ("logprobs_mode", "return_sampling_mask")
+            if hasattr(parts.get("model_config"), name)
+        }
         self.sampler = Sampler(
-            config, slots, V, cpu, self.state, custom_logits_processors=processors
+            config, slots, vocabulary, cpu, self.state, custom_logits_processors=processors, **modes
         )
-        self.requests = {}
+        self.verifier = RejectionSampler(self.sampler, SPECULATION, cpu)
+        self.requests, self.logprobs, self.masks = {}, defaultdict(list), defaultdict(list)
+
+    @classmethod
+    def for_training(cls, masks, **options):
+        modes = SimpleNamespace(logprobs_mode="processed_logprobs", return_sampling_mask=masks)
+        return cls(model_config=modes, **options)
 
     def add(self, name, params=None, prompt=None):
         """With only a name, resume a request that was preempted."""
@@ -83,32 +126,56 @@ class Runner:
         self.state.apply_staged_writes()
         self.sampler.apply_staged_writes()
 
-    def step(self, *names, in_prefill=()):
+    def step(self, *names, in_prefill=(), drafts=None):
+        """`drafts` has a list for each request. vLLM takes none in a request's first step."""
         slots = np.array([self.state.req_id_to_index[name] for name in names], np.int32)
         texts = [[*self.requests[name][1], *self.requests[name][2]] for name in names]
         texts = [
             text[:-1] if n in in_prefill else text for n, text in zip(names, texts, strict=True)
         ]
-        lengths, count = torch.tensor([len(text) for text in texts], dtype=torch.int32), len(names)
+        guesses = drafts or [[]] * len(names)
+        rows = [
+            (slot, depth, text + guess[:depth])
+            for slot, text, guess in zip(slots, texts, guesses, strict=True)
+            for depth in range(len(guess) + 1)
+        ]
+        row_slots, depths, contexts = zip(*rows, strict=True)
+        starts = np.cumsum([0, *(len(guess) + 1 for guess in guesses)], dtype=np.int32)
+        lengths = torch.tensor([len(contexts[end - 1]) for end in starts[1:]], dtype=torch.int32)
         batch = SimpleNamespace(
-            num_reqs=count,
+            num_reqs=len(names),
             idx_mapping=torch.tensor(slots),
-            expanded_idx_mapping=torch.tensor(slots),
+            expanded_idx_mapping=torch.tensor(row_slots),
             idx_mapping_np=slots,
-            expanded_local_pos=torch.zeros(count, dtype=torch.int32),
-            cu_num_logits=torch.arange(count + 1, dtype=torch.int32),
-            cu_num_logits_np=np.arange(count + 1),
-            logits_indices=torch.arange(count),
-            positions=lengths.long() - 1,
-            input_ids=torch.tensor([text[-1] for text in texts], dtype=torch.int32),
+            expanded_local_pos=torch.tensor(depths, dtype=torch.int32),
+            cu_num_logits=torch.tensor(starts),
+            cu_num_logits_np=starts,
+            logits_indices=torch.arange(len(rows)),
+            positions=torch.tensor([len(context) - 1 for context in contexts]),
+            input_ids=torch.tensor([context[-1] for context in contexts], dtype=torch.int32),
             seq_lens=lengths,
             seq_lens_cpu_upper_bound=lengths,
         )
-        output = self.sampler(torch.stack([model(text) for text in texts]), batch)
+        logits = torch.stack([self.model(context) for context in contexts])
+        output = (self.verifier if drafts else self.sampler)(logits, batch)
+        counts = output.num_sampled.numpy()
+        if output.sampling_mask_tensors:
+            lists = output.sampling_mask_tensors.tolists(counts)
+            masks = iter(np.split(lists.token_ids, lists.offsets[1:-1]))
         for row, name in enumerate(names):
-            if output.num_sampled[row]:
-                self.requests[name][2].append(token := output.sampled_token_ids[row].item())
-                self.state.all_token_ids.gpu[slots[row], lengths[row]] = token
+            for depth, token in enumerate(output.sampled_token_ids[row, : counts[row]].tolist()):
+                self.requests[name][2].append(token)
+                self.state.all_token_ids.gpu[slots[row], len(texts[row]) + depth] = token
+                self.state.total_len.gpu[slots[row]] += 1
+                if found := output.logprobs_tensors:
+                    self.logprobs[name].append(found.logprobs[starts[row] + depth, 0].item())
+                if output.sampling_mask_tensors:
+                    self.masks[name].append(next(masks).tolist())
+
+    def assert_a_trainer_agrees(self, name):
+        params, prompt, text = self.requests[name]
+        chain = params.extra_args["logitsieve_chain"]
+        assert_a_trainer_agrees(chain, prompt, text, self.logprobs[name], self.masks.get(name))
 
     def text(self, name):
         return self.requests[name][2]
@@ -192,7 +259,7 @@ def test_every_field_of_a_request_is_accounted_for():
         watermarking logprobs logprob_token_ids"""  # The last three only in some engines.
     used = "n seed extra_args"
     ahead = "logit_bias allowed_token_ids bad_words min_tokens structured_outputs"
-    after = "temperature top_p top_k min_p thinking_token_budget"
+    after = "temperature top_p top_k min_p thinking_token_budget"  # If vLLM draws, only the last.
     not_sampling = """stop stop_token_ids ignore_eos max_tokens prompt_logprobs flat_logprobs
         prompt_logprob_token_ids prompt_logprob_start detokenize skip_special_tokens skip_clone
         spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval
@@ -203,10 +270,6 @@ def test_every_field_of_a_request_is_accounted_for():
 
 
 def test_each_request_has_its_own_chain_and_others_are_left_alone(monkeypatch):
-    # vLLM's top-k kernels need a GPU or its build for CPUs, so its torch version stands in.
-    monkeypatch.setattr(
-        "vllm.v1.worker.gpu.sample.sampler.apply_top_k_top_p", apply_top_k_top_p_pytorch
-    )
     runner, plain = Runner(), Runner(names=())
     for one in (runner, plain):
         one.add("plain", SamplingParams(temperature=0.9, seed=4, presence_penalty=1), [9])
@@ -332,20 +395,11 @@ def test_drafts_are_scored_as_the_steps_that_they_stand_for():
 @pytest.mark.parametrize(
     ("params", "words"),
     [
-        (asking("TopQ(1)"), "did you mean"),
-        (asking("TopK(1.5)"), "k must be"),
-        (asking("", lane=-1), "logitsieve_lane must"),
-        (asking("", lane=[1, 2]), "logitsieve_lane"),
+        *[(SamplingParams(extra_args=keys(**given)), words) for given, words in BAD_KEYS],
         (asking("", trace_decode_token_ids=[1]), "trace_decode_token_ids"),
-        (asking("Guidance(2)"), "Guidance"),
         (asking(" | ".join(["Mirostat(3)"] * 9)), "limited to 8"),
-        (asking(7), "which is text"),
-        (asking("", -1), "logitsieve_seed must"),
-        (asking("", "7"), "logitsieve_seed must"),
-        (asking("", []), "logitsieve_seed must"),
         (asking("", 7, n=2), "all n completions alike"),
         (asking("", repetition_penalty=1.05), "send repetition_penalty=1"),
-        (SamplingParams(extra_args={"logitsieve_chian": ""}), "takes logitsieve_chain"),
     ],
 )
 def test_a_bad_request_is_rejected(params, words):
@@ -389,6 +443,9 @@ def test_vllm_stops_a_request_that_has_no_token(options):
         ("Ban([1])", {"allowed_token_ids": [1]}),
         ("Allow([63])", {"min_tokens": 3}),
         (f"Ban({list(range(V))})", {}),
+        ("Between(1, 2, inside=TopK(1) | Ban([1]))", {}),
+        ("Between(1, 2, budget=1)", {"allowed_token_ids": [1, 3]}),
+        ("Between(1, 2, budget=1)", {"bad_words": ["a"]}),
     ],
 )
 def test_a_chain_that_could_fail_is_rejected_where_nothing_would_end_it(chain, options):
@@ -398,7 +455,7 @@ def test_a_chain_that_could_fail_is_rejected_where_nothing_would_end_it(chain, o
 
 
 @pytest.mark.parametrize(
-    "chain", [CHAIN, "Temperature(2) | Ban([0, (1, 2)]) | Allow([0, 2, 3]) | TopK(2)"]
+    "chain", [CHAIN, "Temperature(2) | Ban([0, (1, 2)]) | Allow([0, 2, 3]) | TopK(2)", BETWEEN]
 )
 def test_a_chain_that_cannot_fail_may_ignore_the_end_token(chain):
     runner = Runner()
@@ -415,9 +472,137 @@ def test_vllms_masks_hold():
     assert runner.text("a") == [17]
 
 
-def test_the_request_in_the_docs():
-    body = json.loads(re.search(r"-d '(\{.*?\})'", PAGE, re.S)[1])
-    runner, extra = Runner(), body["vllm_xargs"]
+def test_the_requests_in_the_docs():
+    bodies = re.findall(r"localhost:8000.*?-d '(\{.*?\})'", PAGE, re.S)
+    ours, for_training = map(json.loads, bodies)
+    runner, extra = Runner(), ours["vllm_xargs"]
     runner.add("a", SamplingParams(extra_args=extra), [1])
     runner.step("a")
     assert runner.text("a") == by_hand(extra["logitsieve_chain"], extra["logitsieve_seed"], [1], 1)
+
+    runner = Runner.for_training(masks=True)
+    runner.add("a", SamplingParams(**for_training["sampling_params"]), [1])
+    runner.step("a")
+    runner.assert_a_trainer_agrees("a")
+
+
+def run_sides(runner, steps):
+    for seed, prompt in enumerate(SIDES):
+        runner.add(seed, asking(BETWEEN, seed), prompt)
+    for _ in range(steps):
+        runner.step(*runner.requests)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_between_has_rows_on_different_sides(backend, monkeypatch):
+    expected = [by_hand(BETWEEN, seed, prompt, 7) for seed, prompt in enumerate(SIDES)]
+    use_backend(backend, monkeypatch)
+    run_sides(runner := Runner(slots=len(SIDES)), 7)
+    assert [runner.text(seed) for seed in runner.requests] == expected
+    assert runner.text(1)[3:6] == [4, 7, 8]
+
+
+@pytest.mark.parametrize("wrong", range(MOST_DRAFTS + 1))
+def test_between_follows_drafts_across_its_markers(wrong):
+    run_sides(runner := Runner(slots=len(SIDES)), 1)
+    expected = [by_hand(BETWEEN, seed, prompt, 24) for seed, prompt in enumerate(SIDES)]
+    for _ in range(5):
+        rests = [text[len(runner.text(seed)) :] for seed, text in enumerate(expected)]
+        runner.step(*runner.requests, drafts=[spoiled(rest[:3], wrong) for rest in rests])
+    for seed, text in enumerate(expected):
+        assert runner.text(seed) == text[: 1 + 5 * (wrong + 1)]
+
+
+def test_betweens_markers_may_be_text(config, tokenizer):
+    runner = Runner(model_config=config.model_config, vocabulary=len(tokenizer))
+
+    def generate(prompt, count):
+        runner.add("a", asking(TEXT_BETWEEN, ignore_eos=True), prompt)
+        for _ in range(count):
+            runner.step("a")
+        return runner.text("a")
+
+    assert_text_markers_work(tokenizer, generate)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_vllm_draws_and_reports_what_a_trainer_scores(masks, drafts):
+    chains = ENGINE_CHAINS + [NEEDS_MASKS] * masks
+    runner = Runner.for_training(masks, slots=len(chains))
+    for seed, chain in enumerate(chains):
+        runner.add(chain, vllm_draws(chain, seed, top_k=V), [1, *START])
+    runner.step(*chains)
+    for _ in range(5 if drafts else 9):
+        texts = [[1, *START, *runner.text(chain)] for chain in chains]
+        guesses = [by_hand("Greedy()", 0, text, MOST_DRAFTS) for text in texts]
+        runner.step(*chains, drafts=guesses if drafts else None)
+    for chain in chains:
+        runner.assert_a_trainer_agrees(chain)
+    assert 6 < len(runner.text(CHAIN)) < 21  # So some drafts were accepted, and some were not.
+
+
+@pytest.mark.parametrize("drafts", [None, [[1, 2]]])
+def test_state_follows_vllms_draws_through_preemption(drafts, caplog):
+    runner = Runner.for_training(masks=False, slots=1)
+    runner.add("a", vllm_draws(CHAIN, 7), [1, 2])
+    for throws_one_away in (False, True, False):
+        runner.step("a")
+        runner.step("a", drafts=drafts)
+        if throws_one_away:
+            del runner.text("a")[-1], runner.logprobs["a"][-1]
+        runner.state.remove_request("a")
+        serve_others(runner, 1)
+        runner.add("a")
+    runner.step("a")
+    runner.assert_a_trainer_agrees("a")
+    assert "logitsieve" not in caplog.text
+
+
+def test_both_kinds_of_draw_share_a_batch_with_a_row_that_fails():
+    runner = Runner.for_training(masks=False, slots=4)
+    runner.add("ours", asking(CHAIN, 7), [1])
+    runner.add("bad", vllm_draws("Mirostat(2) | Allow([1]) | Ban([1])", 7), [1])
+    runner.add("vllm's", vllm_draws(CHAIN, 7), [1])
+    runner.add("plain", SamplingParams(temperature=0.5, top_k=1, top_p=0.5), [1])
+    for _ in range(3):
+        runner.step(*runner.requests)
+    assert runner.text("ours") == by_hand(CHAIN, 7, [1], 3)
+    assert runner.text("bad") == [END] * 3
+    assert runner.text("plain") == by_hand("Greedy()", 0, [1], 3)
+    runner.assert_a_trainer_agrees("vllm's")
+
+
+@pytest.mark.parametrize(
+    ("masks", "options", "advice"),
+    [
+        (False, {"temperature": 0}, "temperature=1.0"),
+        (False, {"top_p": 0.9, "min_p": 0.1}, "top_p=1.0, min_p=0.0"),
+        (False, {"top_k": V - 1}, "top_k=0"),
+        (True, {}, f"top_k={V}"),
+    ],
+)
+def test_vllms_own_settings_must_be_off_when_it_draws(masks, options, advice):
+    runner = Runner.for_training(masks)
+    with pytest.raises(VLLMValidationError, match=f"send .*{advice}"):
+        runner.add("a", vllm_draws("", 7, **options), [1])
+
+
+class Other(loader.LogitsProcessor):
+    def apply(self, logits, ctx):
+        return logits
+
+
+def test_vllm_starts_with_sampling_masks_and_no_processor_but_ours(model_folder, tokenizer):
+    def configure(*processors):
+        options = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
+        given = EngineArgs(model=model_folder, logits_processors=list(processors), **options)
+        return given.create_engine_config()
+
+    config = configure(NAME)
+    assert config.model_config.logits_processors == [NAME]
+    prompt = {"type": "token", "prompt_token_ids": [1]}
+    params = vllm_draws(CHAIN, 7, top_k=len(tokenizer))
+    assert InputProcessor(config).process_inputs("a", prompt, params, ("generate",))
+    with pytest.raises(ValueError, match="does not support custom logits processors"):
+        configure(Other, NAME)

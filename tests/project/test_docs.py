@@ -22,7 +22,7 @@ from logitsieve.stages.base import STAGES
 from scripts import engine_table
 
 # The site must build without these, so importing any of them is made to fail.
-ENGINES = ["llama_cpp", "mlx", "mlx_lm", "torch", "transformers", "vllm"]
+ENGINES = ["llama_cpp", "mlx", "mlx_lm", "sglang", "torch", "transformers", "vllm"]
 SMALLER = {
     "compare": ["--prompts", "2", "--max-tokens", "4"],
     "serve": ["--port", "0"],

@@ -27,7 +27,7 @@ def test_everything_imported_is_declared():
 
 
 def test_packages_whose_private_parts_we_use_are_capped():
-    for name in ("numba", "llvmlite", "llama-cpp-python", "vllm"):
+    for name in ("numba", "llvmlite", "llama-cpp-python", "sglang", "vllm"):
         assert "<" in {one.operator for one in DECLARED[name].specifier}
 
 

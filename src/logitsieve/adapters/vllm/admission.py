@@ -4,22 +4,21 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
+from logitsieve.adapters._request_keys import (
+    ENGINE_DRAW,
+    RequestKeys,
+    TextResolver,
+    check_neutral,
+    check_sampling_params,
+    read_keys,
+)
 from logitsieve.adapters.vllm.no_token import stop_token, unbanned_token
-from logitsieve.chain import Chain
-from logitsieve.core import arguments
 from logitsieve.core.arguments import check_named_ids
-from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.plan import Plan, plan_for
-from logitsieve.plan.queries import UnresolvedTexts
+from logitsieve.plan import Plan
 from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK, MAX_VOCABULARY
-from logitsieve.syntax import parse
 
-CHAIN, SEED, LANE = "logitsieve_chain", "logitsieve_seed", "logitsieve_lane"
-MOST_BREAKERS = 32
-"""A new one takes a search of the vocabulary, for which the whole batch waits."""
 _EOS = "eos_token_id"
-_NEUTRAL = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 class Request(NamedTuple):
@@ -32,6 +31,7 @@ class Request(NamedTuple):
     """What the feedback state depends on, apart from the tokens."""
     prompt_length: int = 0
     is_possible: bool = True
+    engine_draws: bool = False
 
 
 class Engine:
@@ -39,24 +39,15 @@ class Engine:
 
     def __init__(self, config: Any, vocabulary: int, has_end_token: bool = True) -> None:
         self.config, self.vocabulary, self.has_end_token = config, vocabulary, has_end_token
-        self.resolve = functools.lru_cache(256)(self._resolve)
+        self.resolver = TextResolver("vLLM", self._load_tokenizer)
+        self.returns_masks = self.option("model_config", "return_sampling_mask") is True
 
     def option(self, *path: str) -> Any:
         return functools.reduce(lambda part, name: getattr(part, name, None), path, self.config)
 
-    @functools.cached_property
-    def _texts(self) -> TokenTexts:
-        load = require("vllm.tokenizers", "vllm").cached_tokenizer_from_config
+    def _load_tokenizer(self) -> Any:
         model = self.option("model_config")
-        if (tokenizer := model and load(model)) is None:
-            raise ValueError("this server has no tokenizer, so the chain must name token ids")
-        return TokenTexts(tokenizer)
-
-    def _resolve(self, chain: Chain) -> Chain:
-        named = UnresolvedTexts(chain)
-        if len(named.breaker_texts) > MOST_BREAKERS:
-            raise ValueError(f"in vLLM a chain is limited to {MOST_BREAKERS} breakers as text")
-        return self._texts.resolve(chain) if named else chain
+        return model and require("vllm.tokenizers", "vllm").cached_tokenizer_from_config(model)
 
 
 _asking: Engine | None = None
@@ -86,27 +77,19 @@ def asking_engine() -> Engine | None:
 
 def read_request(params: Any, engine: Engine | None) -> Request | None:
     """None for a request that has no chain. With no engine, text is left for the worker."""
-    given = {k: v for k, v in (params.extra_args or {}).items() if k.startswith("logitsieve")}
-    if not given:
+    if (keys := read_keys(params.extra_args, engine.resolver if engine else None)) is None:
         return None
-    if set(given) - {SEED, LANE} != {CHAIN} or not isinstance(given[CHAIN], str):
-        raise ValueError(f"logitsieve takes {CHAIN}, which is text, and with it {SEED} and {LANE}")
-    try:
-        chain = parse(given[CHAIN])
-        if engine:
-            chain = engine.resolve(chain)
-        plan = plan_for(Chain(stage for stage in chain if not UnresolvedTexts([stage])))
-        seed, lane = _counter(given, SEED, 64), _counter(given, LANE, 32)
-    except TypeError as error:  # vLLM turns only a ValueError into a reply.
-        raise ValueError(str(error)) from None
-    _check_params(params, plan, seed)
+    plan, seed, lane = keys.plan, keys.seed, keys.lane
+    _check_params(params, keys)
     if engine:
         _check_engine(params, plan, engine)
+        (_check_engine_draw if keys.engine_draws else _check_our_draw)(params, engine)
     if seed is None and params.seed is not None:
         seed = params.seed % 2**64
     fallback = _fallback_token(params, plan, engine or Engine(None, MAX_VOCABULARY))
     masks = params.logit_bias, params.allowed_token_ids, params.bad_words, params.min_tokens
-    return Request(plan, seed, lane or 0, fallback, repr((given[CHAIN], seed, lane, masks)))
+    settings = repr((keys.text, seed, lane, keys.engine_draws, masks))
+    return Request(plan, seed, lane, fallback, settings, engine_draws=keys.engine_draws)
 
 
 def _fallback_token(params: Any, plan: Plan, engine: Engine) -> int:
@@ -126,44 +109,37 @@ def _fallback_token(params: Any, plan: Plan, engine: Engine) -> int:
     raise ValueError(f"{risk}, and with {cause} nothing would end it: give stop_token_ids")
 
 
-def _counter(given: dict[str, Any], name: str, bits: int) -> int | None:
-    value = arguments.read_counters(name, given[name], bits, (0,)) if name in given else None
-    if not isinstance(value, int | None):
-        raise ValueError(f"{name} must be one integer")
-    return value
-
-
-def _check_params(params: Any, plan: Plan, seed: int | None) -> None:
-    if plan.needs_negative:
-        raise ValueError("Guidance needs a second set of logits, which vLLM does not give")
-    if len(plan.initial_state) > MAX_VLLM_FEEDBACK:
+def _check_params(params: Any, keys: RequestKeys) -> None:
+    check_sampling_params(keys, params, "vLLM", "seed")
+    if len(keys.plan.initial_state) > MAX_VLLM_FEEDBACK:
         raise ValueError(f"in vLLM a chain is limited to {MAX_VLLM_FEEDBACK} feedback stages")
-    for name, neutral in _NEUTRAL.items():
-        if getattr(params, name) != neutral:
-            raise ValueError(
-                f"vLLM's own {name}={getattr(params, name)} would act before the chain. It can "
-                f"come from the model's generation config: send {name}={neutral}"
-            )
-    if seed is not None and params.n > 1:
-        raise ValueError(f"{SEED} would make all n completions alike: use vLLM's own seed")
     if params.trace_decode_token_ids:
         raise ValueError("trace_decode_token_ids would replace the tokens that the chain draws")
 
 
-def _check_engine(params: Any, plan: Plan, engine: Engine) -> None:
-    check_named_ids(plan, engine.vocabulary, prefix="")
+def _check_engine_draw(params: Any, engine: Engine) -> None:
+    # With sampling masks vLLM insists on a top-k, and one as large as the vocabulary is none.
+    is_off = params.top_k <= 0 and not engine.returns_masks
+    keeps_all = is_off or params.top_k >= engine.vocabulary
+    check_neutral(params, "vLLM", keeps_all, engine.vocabulary if engine.returns_masks else 0)
+
+
+def _check_our_draw(params: Any, engine: Engine) -> None:
+    if engine.returns_masks:
+        raise ValueError(
+            "with --return-sampling-mask, vLLM would give a set of one for every token that "
+            f"logitsieve draws. For the chain's own, send {ENGINE_DRAW}"
+        )
     mode = engine.option("model_config", "logprobs_mode") or ""
     if mode.startswith("processed") and (params.logprobs is not None or params.logprob_token_ids):
         raise ValueError(
             f"with --logprobs-mode {mode}, vLLM would give 0 for every token that logitsieve "
-            "draws. Ask for no logprobs, or serve with raw_logprobs; logitsieve.score gives the "
-            "chain's own"
+            f"draws. For the chain's own log-probabilities, send {ENGINE_DRAW}"
         )
-    if engine.option("model_config", "return_sampling_mask") is True:
-        raise ValueError(
-            "with --return-sampling-mask, vLLM would give a set of one for every token that "
-            "logitsieve draws. Serve without it; logitsieve.draw(kept=True) gives the chain's own"
-        )
+
+
+def _check_engine(params: Any, plan: Plan, engine: Engine) -> None:
+    check_named_ids(plan, engine.vocabulary, prefix="")
     if (
         plan.initial_state
         and engine.option("parallel_config", "enable_batch_sharded_sampling") is True
