@@ -85,3 +85,28 @@ def test_any_text_parses_or_raises_value_error(pieces):
     except ValueError as error:
         result = str(error)
     assert isinstance(result, ls.Chain) or "\x1b" not in result
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "meant"),
+    [
+        ("Temperature(0,8)", 14, "Temperature(0.8)"),
+        ("RepetitionPenalty(1,64) | MinP(0,05)", 33, "MinP(0.05)"),
+        ("top-p(p=0,9)", 10, "(p=0.9)"),
+        ("Ban(['é,1']) | XTC(0,5)", 21, "XTC(0.5)"),
+        ("DynamicTemperature(0,5,1,5)", 21, "DynamicTemperature(0.5,1.5)"),
+        ("LogitBias({5: 3,5})", 16, "LogitBias({5: 3.5})"),
+        ("Between(1,2, inside=TopP(0,9))", 27, "TopP(0.9)"),
+    ],
+)
+def test_a_decimal_comma_is_pointed_at(text, column, meant):
+    with pytest.raises(ValueError, match="did you mean") as refusal:
+        ls.parse(text)
+    assert f"{meant}? (column {column})" in str(refusal.value)
+    assert text[column - 1] == ","
+
+
+@pytest.mark.parametrize("text", ["TopK(1,5)", "Ban([1,2], until=-1)", "Temperature(0, 8)"])
+def test_a_comma_is_not_blamed_where_a_point_would_not_help(text):
+    with pytest.raises(ValueError, match=r"^[^?]*\(column 1\)"):
+        ls.parse(text)

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from logitsieve.chain import Chain, Stage
@@ -21,6 +21,9 @@ _STRING_OR_COMMENT = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]
 _NOT_PLAIN_PYTHON = re.compile(rf"{_STRING_OR_COMMENT.pattern}|(?<=[A-Za-z])-(?=[A-Za-z])")
 _BLANKS = str.maketrans(dict.fromkeys("\r\n\t\ufeff\xa0", " "))
 _NAMED_VALUES = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "none": None}
+_FIRST_CALL = re.compile(r"(?:[\s\ufeff(]|#[^\r\n]*+)*+((?:ls|logitsieve)\.)?([A-Za-z][\w-]*+)\(")
+_INNERMOST_CALL = re.compile(r"(?<![\w.])[\w.]++ *+\([^()]*+\)")
+_DECIMAL_COMMA = re.compile(r"(?<![\w.])\d++(,)\d++(?![\w.])")
 _EXCERPT = 40
 _T = TypeVar("_T")
 
@@ -50,10 +53,34 @@ class StageCall(NamedTuple):
     cls: type[Stage]
     bound: inspect.BoundArguments
 
+    @property
+    def sides(self) -> dict[str, list["StageCall"]]:
+        """The calls in each parameter that is a chain."""
+        return {name: self.bound.arguments.get(name, []) for name in self.cls._chain_parameters}
+
+    def made(self, sides: Mapping[str, Chain]) -> Stage:
+        bound = self.bound.signature.bind_partial()
+        bound.arguments.update(self.bound.arguments, **sides)
+        return self.cls(*bound.args, **bound.kwargs)
+
+
+class DecimalComma(NamedTuple):
+    """A stage that would be valid with points for the commas between its digits."""
+
+    start: int
+    written: str
+    mended: str
+
 
 def stage_calls(text: str, stages: Iterable[type[Stage]] = ()) -> list[StageCall]:
+    return _parser(text, stages).each(_Parser.call)
+
+
+def decimal_commas(text: str, stages: Iterable[type[Stage]] = ()) -> list[DecimalComma]:
+    """`DRY(0,8)` is a valid call with two arguments, but is seldom meant as one."""
     parser = _parser(text, stages)
-    return parser.each(parser.call_of)
+    found = [call for call in parser.with_commas() if parser.reads(call.mended, _Parser.stage)]
+    return [call._replace(start=call.start + parser.indent) for call in found]
 
 
 def _parser(text: str, stages: Iterable[type[Stage]]) -> "_Parser":
@@ -73,6 +100,13 @@ def _parser(text: str, stages: Iterable[type[Stage]]) -> "_Parser":
 def looks_like_chain(text: str) -> bool:
     """Whether it starts with a call, as no engine's settings do."""
     return re.match(r"\s*[A-Za-z][\w.-]*\(", text) is not None
+
+
+def starts_with_stage(text: str) -> bool:
+    """Whether its first call, after any comments, is to one of our stages or nearly so."""
+    if not (first := _FIRST_CALL.match(text)):
+        return False
+    return bool(first[1] and first[2][0].isupper()) or closest(first[2], STAGES, 0.75) is not None
 
 
 def _as_python(match: re.Match[str]) -> str:
@@ -99,6 +133,11 @@ def _suggestion(name: str, choices: Iterable[str]) -> str:
     return f"the choices are {', '.join(choices) or 'none'}"
 
 
+class _MistakeError(Exception):
+    def __init__(self, problem: str, offset: int, is_syntax: bool = False) -> None:
+        self.problem, self.offset, self.is_syntax = problem, offset, is_syntax
+
+
 class _Parser:
     def __init__(self, text: str, classes: dict[str, type[Stage]]) -> None:
         self.text, self.classes = text, classes
@@ -107,33 +146,71 @@ class _Parser:
         self.source = line[self.indent :].translate(_BLANKS)
 
     def chain(self) -> Chain:
-        return Chain(self.each(self._stage))
+        return Chain(self.each(_Parser.stage))
 
-    def each(self, read: Callable[[ast.expr], _T]) -> list[_T]:
+    def each(self, read: Callable[["_Parser", ast.expr], _T]) -> list[_T]:
+        try:
+            return self._read(read)
+        except _MistakeError as mistake:
+            raise self._pointing_at(self._comma_behind(mistake, read) or mistake) from None
+
+    def _read(self, read: Callable[["_Parser", ast.expr], _T]) -> list[_T]:
         if not self.source:
             return []
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.source, mode="eval").body
-            return list(map(read, _split(tree)))
+            return [read(self, node) for node in _split(tree)]
         except SyntaxError as error:
             offset = error.offset - 1 if error.offset else len(self.source)
             problem = "expected stages joined by |, as in TopK(40) | Temperature(0.8)"
             reason = problem if error.msg.startswith("invalid syntax") else error.msg
-            raise self._error(reason, offset) from None
+            raise _MistakeError(reason, offset, is_syntax=True) from None
         except UnicodeEncodeError as error:
             raise self._error("this is not valid Unicode", error.start) from None
         except (RecursionError, MemoryError):
             raise self._error("the text is nested too deeply", 0) from None
 
-    def _stage(self, node: ast.expr) -> Stage:
-        cls, bound = self.call_of(node)
+    def reads(self, text: str, read: Callable[["_Parser", ast.expr], object]) -> bool:
+        try:
+            return bool(_Parser(text, self.classes)._read(read))
+        except _MistakeError:
+            return False
+
+    def with_commas(self) -> Iterator[DecimalComma]:
+        """Each call that has a comma between digits, whether or not a point would do there."""
+        code = _STRING_OR_COMMENT.sub(lambda found: " " * len(found[0]), self.source)
+        for call in _INNERMOST_CALL.finditer(code):
+            mended = list(written := self.source[call.start() : call.end()])
+            for number in _DECIMAL_COMMA.finditer(call[0]):
+                mended[number.start(1)] = "."
+            if mended != list(written):
+                yield DecimalComma(call.start(), written, "".join(mended))
+
+    def _comma_behind(
+        self, mistake: _MistakeError, read: Callable[["_Parser", ast.expr], object]
+    ) -> _MistakeError | None:
+        for start, written, mended in self.with_commas():
+            if start <= mistake.offset < start + len(written):
+                if not self.reads(mended, read if mistake.is_syntax else _Parser.stage):
+                    return None
+                comma = next(n for n, letter in enumerate(written) if letter != mended[n])
+                problem = "a comma ends a value" if mistake.is_syntax else mistake.problem
+                meant = mended if len(mended) <= 2 * _EXCERPT else "a decimal point"
+                return _MistakeError(f"{problem}; did you mean {meant}?", start + comma)
+        return None
+
+    def stage(self, node: ast.expr) -> Stage:
+        cls, bound = self._bound(node, self._branch)
         try:
             return cls(*bound.args, **bound.kwargs)
         except (TypeError, ValueError) as error:
             raise self._error(str(error), node) from None
 
-    def call_of(self, node: ast.expr) -> StageCall:
+    def call(self, node: ast.expr) -> StageCall:
+        return self._bound(node, lambda side: list(map(self.call, _split(side))))
+
+    def _bound(self, node: ast.expr, read_side: Callable[[ast.expr], object]) -> StageCall:
         name, call = self._name_and_call(node)
         if (cls := self.classes.get(_fold(name))) is None:
             hint = _suggestion(name, (known.__name__ for known in self.classes.values()))
@@ -142,7 +219,7 @@ class _Parser:
         spelling = {_fold(parameter): parameter for parameter in signature.parameters}
 
         def value(parameter: str | None, node: ast.expr) -> Any:
-            return self._branch(node) if parameter in cls._chain_parameters else self._value(node)
+            return read_side(node) if parameter in cls._chain_parameters else self._value(node)
 
         in_order = itertools.chain(signature.parameters, itertools.repeat(None))
         arguments, options = list(map(value, in_order, call.args)), {}
@@ -167,8 +244,7 @@ class _Parser:
         raise self._error("expected a stage such as TopK(40); stages are joined by |", node)
 
     def _branch(self, node: ast.expr) -> Chain:
-        parts = [one for one in _split(node) if not _is_empty_chain(one)]
-        stages = list(map(self._stage, parts))
+        stages = list(map(self.stage, _split(node)))
         try:
             return Chain(stages)
         except ValueError as error:
@@ -204,29 +280,28 @@ class _Parser:
             mapping[key] = self._value(value_node)
         return mapping
 
-    def _error(self, problem: str, where: int | ast.expr | ast.keyword) -> ValueError:
+    def _error(self, problem: str, where: int | ast.expr | ast.keyword) -> _MistakeError:
         if not isinstance(where, int):  # A node counts its column in bytes.
             where = len(self.source.encode()[: where.col_offset].decode())
-        offset = min(where + self.indent, len(self.text.rstrip()))
+        return _MistakeError(problem, where)
+
+    def _pointing_at(self, mistake: _MistakeError) -> ValueError:
+        offset = min(mistake.offset + self.indent, len(self.text.rstrip()))
         earlier_lines, _, before = self.text[:offset].rpartition("\n")
         after = self.text[offset : offset + _EXCERPT].partition("\n")[0].rstrip()
         number = self.text.count("\n", 0, offset) + 1
         line = f"line {number}, " if earlier_lines else ""
         shown = visible(before[-_EXCERPT:])
         return ValueError(
-            f"{visible(problem)} ({line}column {len(before) + 1})\n"
+            f"{visible(mistake.problem)} ({line}column {len(before) + 1})\n"
             f"  {shown}{visible(after)}\n  {' ' * len(shown)}^"
         )
 
 
-def _is_empty_chain(node: ast.expr) -> bool:
-    match node:
-        case ast.Call(ast.Name("Chain") | ast.Attribute(ast.Name(), "Chain"), [], []):
-            return True
-    return False
-
-
 def _split(node: ast.expr) -> list[ast.expr]:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
-        return _split(node.left) + _split(node.right)
+    match node:
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _split(left) + _split(right)
+        case ast.Call(ast.Name("Chain") | ast.Attribute(ast.Name(), "Chain"), [], []):
+            return []
     return [node]

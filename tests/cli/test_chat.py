@@ -160,6 +160,14 @@ def test_why_explains_the_draw_that_was_made(run, answer):
     assert "mask" in result.stdout
 
 
+def test_why_follows_every_token_of_a_word(run):
+    chain = "Ban(['sea']) | Allow([90])"
+    shown = run("chat", "--chain", chain, lines=["Hi", "/why zzz"]).stdout
+    assert [f"Token {n} of the reply" in shown for n in range(1, 5)] == [True, True, True, False]
+    assert '"zzz" is 3 tokens, "z" + "z" + "z", and has a chance of 100.00%' in shown
+    assert "Ban(['sea'])" in shown
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

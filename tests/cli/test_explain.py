@@ -9,14 +9,36 @@ import numpy as np
 import pytest
 from commands import assert_refused, run
 
+import logitsieve as ls
+
 
 def test_explain_shows_the_token_that_generate_draws(generate, model_folder):
     options = ["Hi", "--model", model_folder, "--chain", "Allow([70, 71, 72])", "--seed", 3]
     data = json.loads(run("explain", *options, "--json").stdout)
     assert generate(*options).stdout.startswith(data["text"])
-    answer = run("explain", *options, "--token", "lamp").stdout.splitlines()[-1]
+    answer = run("explain", *options, "--token", "lamp").stdout.splitlines()[-2]
     assert answer.startswith('" lamp" had rank')
     assert answer.endswith("removed by Allow([70, 71, 72]), stage 1.")
+
+
+def test_every_token_of_a_word_is_followed(model_folder, tiny, tokenizer):
+    options = ["explain", "The", "--no-chat-template", "--model", model_folder, "--token", "fox"]
+    *table, first, _ = run(*options, "--chain", "Ban(['fox'])").stdout.splitlines()
+    assert first.startswith(
+        '" fox" is 4 tokens, " " + "f" + "o" + "x", and has a chance of 0%: "x"'
+    )
+    assert first.endswith("removed by Ban(['fox']), stage 1.")
+    assert "Ban([(" not in "".join(table)
+
+    chain, prompt = "RepetitionPenalty(2) | AdaptiveP(0.01)", tokenizer.encode("The")
+    word = json.loads(run(*options, "--chain", chain, "--json").stdout)["words"][0]
+    sampler, chance = ls.Sampler(chain, prompt=prompt), 1.0
+    for token in tokenizer.encode(" fox"):
+        logits = tiny.new_cache().logits(prompt + sampler.generated)[0]
+        chance *= float(sampler.probs(logits)[token])
+        sampler.accept(token, logits)
+    assert word["chance"] == pytest.approx(chance, rel=1e-3, abs=0)
+    assert chance > 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,6 +6,7 @@ server does something else, and so that it would notice that bug.
 
 import json
 import shlex
+from types import SimpleNamespace
 
 import live_servers as servers
 import numpy as np
@@ -13,6 +14,11 @@ import pytest
 from live_servers import KEEPER, PETS, curl, our_probs, read, tokens_of
 
 import logitsieve as ls
+from logitsieve.core.tokenizer import TokenTexts
+from logitsieve.playground.chains import PageChain
+from logitsieve.playground.config import PlaygroundConfig
+from logitsieve.playground.exports import as_settings
+from logitsieve.playground.messages import ExportRequest
 
 ENGINE = "llama.cpp@b9222"
 VOCABULARY = 49_152
@@ -405,3 +411,25 @@ def test_converted_settings(tmp_path, engine, stated):
 )
 def test_a_converted_chain(tmp_path, chain):
     assert_converts(ls.parse(chain), tmp_path)
+
+
+# What the playground copies
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        "Ban(['fish', 'milk']) | TopK(20) | Temperature(0.8)",
+        "LogitBias({'bones': -2, 'eggs': 1.5}) | MinP(0.05)",
+        "Ban(['fish']) | DRY(0.8, window=200, breakers=[':']) | TopK(10)",
+    ],
+)
+def test_a_copy_from_the_playground(tmp_path, chain):
+    model = SimpleNamespace(texts=TokenTexts(servers.tokenizer()), vocabulary=VOCABULARY)
+    written, export = PageChain(chain, (), model), ExportRequest(form=ENGINE)
+    copied = as_settings(export, written, PlaygroundConfig("SmolLM2"))
+    assert not [note for note in copied["notes"] if "not the same" in note]
+    with started(tmp_path, copied["text"]) as server:
+        for text in (PETS, KEEPER):
+            assert_runs(server, written.runnable(), text)
+        assert distance(written.runnable()[1:], PETS, their_probs(server, PETS)) > 5e-3

@@ -9,6 +9,8 @@ from tabs import button, copy, step
 
 import logitsieve as ls
 
+pytestmark = pytest.mark.slow
+
 REPEATING = "The lamp is lit. The lamp is lit. The lamp is"
 
 
@@ -152,3 +154,100 @@ def test_phrases_are_avoided_and_each_backtrack_is_marked(phrase, visit):
     page.locator(".went-back").first.click()
     expect(page.locator(".hint")).to_contain_text(f"to avoid “{phrase}”")
     expect(page.locator(".bars .removed .fate", has_text="Avoid").first).to_be_visible()
+
+
+def test_a_word_is_followed_through_all_its_tokens(visit):
+    page = visit(prompt="The", chain="Temperature(2) | Ban(['fox'])")
+    page.get_by_label("Ask about a word").fill("fox")
+    answer = page.locator(".answers p").first
+    expect(answer).to_contain_text('" fox" is 4 tokens')
+    expect(answer).to_contain_text(re.compile(r"of 0%: \"x\".*by Ban\(\['fox'\]\), stage 2"))
+    page.get_by_label("Prompt", exact=True).fill("The\n")
+    expect(answer).to_contain_text('"fox" is 3 tokens')
+
+
+def test_with_phrases_step_adds_the_one_token_that_is_marked_as_drawn(visit):
+    chain = "Allow(['sea', 'lamp']) | LogitBias({'sea': 50})"
+    page = visit(chain=chain, avoid='"sea"\nlamp lamp lamp lamp dark')
+    expect(page.locator("#phrases")).to_contain_text("“sea” and “lamp lamp")
+    expect(page.locator(".bars [data-tag=drawn] code")).to_have_text("·lamp")
+    expect(page.locator(".charts .hint")).to_contain_text("leads to “sea”")
+    page.get_by_label("Ask about a word").fill("dark")
+    expect(page.locator(".answers p").first).to_contain_text("Allow(['sea', 'lamp']), stage 1.")
+    assert step(page, 2) == [" lamp", " lamp"]
+
+
+def test_a_word_that_would_be_avoided_is_not_just_called_kept(visit):
+    page = visit(chain="", avoid="fox")
+    page.get_by_label("Ask about a word").fill("fox")
+    expect(page.locator(".answers p").first).to_contain_text('go back, to avoid "fox"')
+
+
+def test_an_unclear_list_of_phrases_is_refused_under_its_box(visit):
+    page = visit(avoid="sea")
+    page.get_by_label("Phrases to avoid").fill("young, boy")
+    expect(page.locator("#bad-phrases")).to_contain_text("one phrase or several")
+    expect(button(page, "Write")).to_be_disabled()
+    page.get_by_label("Phrases to avoid").fill("young\nboy")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    step(page, 1)
+
+
+def test_a_finished_text_shows_while_it_loads_and_is_not_written_past(
+    visit, serve, model_folder, slow_down
+):
+    server = serve(model_folder, ready=False)
+    state = {"tokens": "290.264.0", "text": " sea lamp<end>", "model": model_folder, "chat": "1"}
+    page = visit(f"{server.address}/", **state)
+    expect(page.locator(".tokens")).to_contain_text("sea lamp<end>")
+    slow_down(0.5)
+    server.loader.run()
+    button(page, "Write").click()
+    expect(page.locator(".tokens")).to_contain_text("sea lamp<end>ended")
+    expect(button(page, "Write")).to_be_disabled()
+    expect(page.locator(".token")).to_have_count(3)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_chat_template_that_the_model_lacks_is_unticked_with_a_reason(visit, serve, model_folder):
+    server = serve(model_folder)
+    server.loader.model.template_source = ""
+    page = visit(f"{server.address}/", chat="1", tokens="290", model=model_folder)
+    expect(page.locator("#no-template")).to_be_visible()
+    expect(page.locator("#chat")).not_to_be_checked()
+    expect(page.locator(".token")).to_have_count(1)
+    assert step(page, 1)[0] == " sea"
+    refusal = page.request.post(f"{server.address}/api/step", data={"prompt": "a", "chat": True})
+    assert "no chat template" in refusal.json()["error"]
+
+
+def test_a_banned_word_and_a_negative_prompt_outlive_a_copy_and_a_paste(visit):
+    page = visit(chain="Ban(['lamp']) | Guidance(2)", negative="dark")
+    settings, _ = copy(page, "llama.cpp-2024")
+    page = visit()
+    page.locator(".source").fill(settings)
+    expect(page.locator("#negative")).to_have_value("dark")
+    expect(page.locator(".caption").first).to_contain_text('" lamp"')
+
+
+def test_the_copied_command_can_be_pasted_back(visit):
+    page = visit(chain="TopK(7)")
+    command, _ = copy(page, "command")
+    page.locator(".source").fill("# mine\nls.TopK(3)")
+    expect(page.get_by_role("textbox", name="TopK k")).to_have_value("3")
+    page.locator(".source").fill(command)
+    expect(page.get_by_role("textbox", name="TopK k")).to_have_value("7")
+    expect(page.locator(".editor .remark")).to_contain_text("Only this command's chain")
+
+
+def test_a_copy_is_withdrawn_when_it_no_longer_holds(visit):
+    page = visit()
+    for change in (
+        lambda: page.get_by_label("Seed").fill("8"),
+        lambda: step(page, 1),
+        lambda: page.get_by_label("What to copy").select_option("python"),
+    ):
+        copy(page, "command")
+        expect(page.locator(".copied")).to_be_visible()
+        change()
+        expect(page.locator(".copied")).to_be_hidden()

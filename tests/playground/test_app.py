@@ -41,8 +41,7 @@ def after(steps):
 def write(ask, count, **body):
     steps = []
     while len(steps) < count and not (steps and steps[-1]["stop"]):
-        step = ask("step", **after(steps), **body)
-        steps += [step, *step["more"]]
+        steps.append(ask("step", **after(steps), **body))
     return steps
 
 
@@ -107,6 +106,76 @@ def test_copied_settings_say_when_they_differ(ask):
         [],
     )
     assert "TopH(0.5) cannot be expressed" in near["notes"][0]
+
+
+@pytest.mark.parametrize("avoid", ["sea", "sea lamp sea\nlit lit\nlamp lamp", "*a l*"])
+def test_each_step_writes_the_token_that_the_chart_marks_as_drawn(avoid, ask, tiny):
+    setup = {"chain": "Allow([264, 288, 290]) | Temperature(9)", "avoid": avoid, "seed": 3}
+    steps = write(ask, 12, **setup)
+    drawn = [ask("explain", **after(steps[:n]), **setup)["drawn"] for n in range(12)]
+    whole = ls.generate(tiny, PROMPT, setup["chain"], 3, 24, avoid=avoid.split("\n")).tokens
+    assert drawn == [step["id"] for step in steps] == whole[:12]
+    assert any(step["avoided"] for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("chain", "engine", "written", "note"),
+    [
+        ("Ban(['lamp', 'The'])", "llama.cpp", "--logit-bias 264-inf", '"l"+"am"+"p"'),
+        ("Ban(['lamp'])", "transformers", "[264]", "only for the tokenizer of"),
+        ("Ban(['lamp'])", "vllm", '"bad_words": ["lamp"]', "history='generated'"),
+        ("Ban(['lamp']) | DRY(1, breakers=[':'])", "llama.cpp", "breaker :", "single tokens"),
+        ("Allow(['lamp'])", "llama.cpp", "llama-cli", 'Allow([" lamp"]) cannot be'),
+        ("Guidance(2)", "llama.cpp-2024", "--cfg-negative-prompt dark", ""),
+        ("Guidance(2)", "text-generation-webui", '"negative_prompt": "dark"', ""),
+        ("Guidance(2)", "transformers", "guidance_scale", "do not hold the negative prompt"),
+        ("Between('a', 'b', outside=Ban(['lamp']))", "llama.cpp", "264-inf", "Between('a', 'b')"),
+    ],
+)
+def test_copied_settings_keep_words_and_the_negative_prompt(chain, engine, written, note, ask):
+    copied = ask("export", form=engine, chain=chain, negative="dark")
+    assert written in copied["text"]
+    assert note in " ".join(copied["notes"]) if note else copied["notes"] == []
+
+
+@pytest.mark.parametrize("form", ["python", "command"])
+@pytest.mark.parametrize("chat", [False, True])
+def test_what_the_page_copies_it_reads_back(form, chat, ask):
+    chain = "Guidance(2.0) | Between('<', '>', budget=3, inside=Ban([\"it's\"]) | TopK(2))"
+    setup = {"chain": chain, "negative": "--it's", "chat": chat, "prompt": "--chain"}
+    found = ask("read", text=ask("export", form=form, **setup)["text"])
+    assert (found["chain"], found["negative"]) == (chain, "--it's")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ls.TopK(40) | ls.MinP(0.1)",
+        "\ufeff# temperature: 0.7\r\n\r\nTopK(40)\r\n| MinP(0.1)",
+        "chain = (\n    logitsieve.TopK(k=40)\n    | ls.MinP(0.1)\n)",
+        "$ python -m logitsieve chat \\\n  --chain='TopK(40) | MinP(0.1)' --seed 3",
+    ],
+)
+def test_a_chain_is_read_in_the_forms_that_people_have(text, ask):
+    assert ask("read", text=text)["chain"] == "TopK(40) | MinP(0.1)"
+
+
+@pytest.mark.parametrize(
+    ("chain", "position", "words"),
+    [
+        ("TopK(2) | Between(1, 2, inside=TopK(3), outside=TopP(7))", 3, "p must be"),
+        ("Between(1, 2, inside=Ban([999])) | TopK(2)", 1, "999"),
+        ("Between(1, 2, inside=TopK(3)) | Between(3, 4)", 2, "at most one Between"),
+        (
+            "Between(1, 2, inside=TopK(3), outside=Allow(['lamp']) | Ban(['lamp']))",
+            3,
+            "after stage 1 (outside), Ban(['lamp'])",
+        ),
+    ],
+)
+def test_a_mistake_names_the_position_of_a_nested_stage(chain, position, words, ask):
+    found = ask("explain", chain=chain)
+    assert (found["stage"], words in found["error"]) == (position, True)
 
 
 def test_a_chain_that_names_text_is_audited_as_written(ask):
@@ -199,6 +268,9 @@ def test_a_plugins_stage_has_controls_and_runs(serve, model_folder):
         ({"prompt": "x " * 99}, "too long"),
         ({"prompt": "x" * 32_001}, "at most 32000"),
         ({"seed": "1e3x"}, "seed:"),
+        ({"tokens": [70, 0]}, "the text has ended"),
+        ({"tokens": [0, 70], "chat": True}, "the text has ended"),
+        ({"avoid": "young, boy"}, "one phrase or several"),
     ],
 )
 @pytest.mark.parametrize("route", ["step", "explain"])

@@ -7,6 +7,8 @@ import pytest
 from marionette_driver import By, Wait
 from marionette_driver.marionette import Marionette
 
+pytestmark = pytest.mark.slow
+
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 
 

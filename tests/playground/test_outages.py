@@ -4,6 +4,8 @@ import pytest
 from playwright.sync_api import expect
 from tabs import button, step
 
+pytestmark = pytest.mark.slow
+
 
 def go_back(page):
     page.go_back()
@@ -62,3 +64,12 @@ def test_no_control_takes_input_before_the_page_can_act_on_it(visit, address):
     assert [control.get_attribute("id") for control in controls.all() if control.is_enabled()] == []
     held[0].continue_()
     assert len(step(page, 1)) == 1
+
+
+def test_an_outage_is_not_called_a_mistake_in_a_chain(visit, serve, model_folder):
+    server = serve(model_folder)
+    page = visit(server.address)
+    server.stop()
+    compare(page)
+    expect(page.locator(".editor .error").last).to_contain_text("does not answer")
+    expect(page.locator("#difference")).to_have_text("Both chains use the same seed.")

@@ -8,18 +8,7 @@ from files import ROOT
 from playwright.sync_api import expect
 from tabs import button, copy, step
 
-
-def test_a_slider_redraws_without_the_model(visit, model_runs):
-    page = visit()
-    expect(page.locator(".bars .kept")).to_have_count(5)
-    model_runs.clear()
-    page.get_by_role("slider", name="TopK k").fill("3")
-    expect(page.locator(".bars .kept")).to_have_count(3)
-    expect(page.locator(".funnel tbody tr").nth(2)).to_contain_text("TopK3")
-    assert model_runs == []
-    colour = "node => getComputedStyle(node).color"
-    removed, card = page.locator(".removed .fate", has_text="TopK"), page.locator(".title").nth(1)
-    assert removed.first.evaluate(colour) == card.evaluate(colour)
+pytestmark = pytest.mark.slow
 
 
 def test_stages_are_added_moved_and_removed_by_keyboard(visit):
@@ -32,16 +21,6 @@ def test_stages_are_added_moved_and_removed_by_keyboard(visit):
     page.get_by_role("slider", name="TopK k").press("ArrowRight")
     expect(page.locator(".source")).to_have_value("XTC(0.1, probability=0.5) | TopK(6)")
     expect(page.locator(".funnel tbody th")).to_contain_text(["Model", "XTC", "TopK"])
-
-
-def test_pasted_settings_are_audited_and_become_controls(visit):
-    page = visit()
-    page.locator(".source").fill("llama-cli --temp 0 --repeat-penalty 1.3")
-    expect(page.locator(".audit summary")).to_have_text(
-        "Audit of llama.cpp settings: deterministic"
-    )
-    expect(page.locator(".audit pre")).to_contain_text("hidden default")
-    expect(page.get_by_role("textbox", name="RepetitionPenalty r")).to_have_value("1.3")
 
 
 def test_a_bad_chain_shows_its_error_in_place(visit):
@@ -136,22 +115,6 @@ def test_an_address_with_mistakes_can_be_mended(visit, address, model_folder, to
     page.locator(".source").fill("TopK(2)")
     expect(page.locator(".token")).to_have_text([tokenizer.decode([70])])
     expect(page.locator(".bars .kept")).to_have_count(2)
-
-
-def test_branching_by_keyboard_and_going_back(visit):
-    page = visit()
-    before = step(page, 4)
-    page.locator(".next").press("Home")
-    page.keyboard.press("ArrowRight")
-    expect(page.locator(".charts h2")).to_have_text("Token 2")
-    page.keyboard.press("Tab")
-    page.locator(".bars [data-tag=written]").press("End")
-    chosen = page.locator(".bars :focus").get_attribute("data-id")
-    page.keyboard.press("Enter")
-    expect(page).to_have_url(re.compile(rf"tokens=\d+\.{chosen}&"))
-    expect(page.locator(".token")).to_have_count(2)
-    page.go_back()
-    expect(page.locator(".token")).to_have_text(before)
 
 
 def test_two_chains_mark_their_first_difference(visit):
@@ -253,16 +216,6 @@ def test_guidance_asks_for_a_negative_prompt(visit):
     expect(page.locator(".funnel")).to_contain_text("Guidance")
 
 
-def test_prompts_and_tokens_stay_text(visit, tokenizer, model_folder):
-    markup = "<img src=x onerror=alert(1)>"
-    ids = ".".join(map(str, tokenizer.encode(markup + "\u202e")))
-    page = visit(prompt=markup, tokens=ids, model=model_folder, chain=f"Ban([{markup!r}])")
-    expect(page.locator(".tokens")).to_have_text(f"{markup}{markup}\\u202enext")
-    page.locator(".source").fill(markup)
-    expect(page.get_by_role("alert")).to_contain_text("<img")
-    expect(page.locator("main img")).to_have_count(0)
-
-
 def test_the_page_works_while_the_model_loads(visit, serve, model_folder):
     server = serve(model_folder, ready=False)
     page = visit(server.address)
@@ -282,7 +235,7 @@ def test_a_model_that_fails_says_why(visit, serve):
 def test_the_chat_template_is_offered_only_by_a_model_that_has_one(visit, serve, model_folder):
     server = serve(model_folder)
     expect(visit().get_by_label("Chat template")).to_be_visible()
-    server.loader.model.has_chat_template = False
+    server.loader.model.template_source = ""
     page = visit(server.address)
     expect(page.locator(".bars .kept")).to_have_count(5)
     expect(page.get_by_label("Chat template")).to_be_hidden()

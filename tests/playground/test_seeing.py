@@ -4,6 +4,8 @@ import pytest
 from playwright.sync_api import expect
 from tabs import button, step
 
+pytestmark = pytest.mark.slow
+
 FIVE = "Ban([0]) | DRY(0.8) | TopK(40) | MinP(0.01) | DynamicTemperature(0.5, 1)"
 
 
@@ -87,3 +89,9 @@ def test_a_mistake_is_marked_in_its_line_which_may_wrap(visit):
     page.locator(".source").fill(f"{FIVE} | TopQ(3) | Temperature(2)")
     expect(page.locator(".editor .error mark")).to_have_text("TopQ")
     expect(page.locator(".editor .error")).not_to_contain_text("^")
+
+
+def test_a_new_stage_comes_into_view(visit):
+    page = visit(chain=FIVE)
+    button(page, "Add").click()
+    expect(page.locator(".stages li").nth(5)).to_be_in_viewport(ratio=0.9)

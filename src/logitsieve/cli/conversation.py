@@ -1,5 +1,6 @@
 """The turns of a chat, and the commands that act on them."""
 
+import bisect
 import contextlib
 import re
 import signal
@@ -13,12 +14,14 @@ from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.generate import print_reply
 from logitsieve.cli.output import say
 from logitsieve.explaining import tables
+from logitsieve.explaining.explanation import rename_stages
+from logitsieve.explaining.words import WordReport
 from logitsieve.generation.loop import GenerationLoop
 from logitsieve.generation.messages import ChatOptions
 from logitsieve.generation.model import LoadedModel, TooLongError
 from logitsieve.generation.request import GenerationRequest
 from logitsieve.generation.runner import KVCaches
-from logitsieve.plan.queries import needs_negative
+from logitsieve.plan.queries import needs_negative, stage_names
 from logitsieve.syntax import closest, parse
 
 COMMANDS = {
@@ -184,12 +187,21 @@ class Conversation:
         if not 1 <= nth <= len(starts):
             count = {0: "no", 1: "only one"}.get(len(starts), f"only {len(starts)}")
             raise ValueError(f"the last reply has {count} {tables.quoted(word[:60])}")
-        start = starts[nth - 1]
-        position = reply.output.detokenizer.token_at(start)
-        before = reply.text[: reply.output.detokenizer.lengths[position]]
-        where = f"after {tables.quoted(before[-40:])}" if before else "at the start"
-        print(f"Token {position + 1} of the reply, {where}:\n")
-        print(reply.sampler.explain(position, reply.request.model.tokenizer), flush=True)
+        start, pieces, model = starts[nth - 1], reply.output.detokenizer, reply.request.model
+        stop = bisect.bisect_left(pieces.lengths, start + len(word), hi=reply.count)
+        positions = range(pieces.token_at(start), stop)
+        draws = [reply.sampler.explain(position, model.tokenizer) for position in positions]
+        for position, draw in zip(positions, draws, strict=True):
+            if reply.request.chain is self._request.chain:
+                rename_stages(draw, stage_names(self._shown))
+            before = reply.text[: pieces.lengths[position]]
+            where = f"after {tables.quoted(before[-40:])}" if before else "at the start"
+            gap = "\n" * (position > positions.start)
+            print(f"{gap}Token {position + 1} of the reply, {where}:\n\n{draw}", flush=True)
+        if len(draws) > 1:
+            text = reply.text[pieces.lengths[positions.start] : pieces.lengths[positions.stop]]
+            whole = WordReport(text, tuple(reply.tokens[positions.start : positions.stop]), draws)
+            print(f"\n{whole.answer(model.texts.text_of)}", flush=True)
 
     def _help(self) -> None:
         for name, (arguments, meaning) in COMMANDS.items():

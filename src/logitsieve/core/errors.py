@@ -59,6 +59,8 @@ class RowError(ValueError):
     cause: str
     stage: int | None
     """The index in the chain of the stage to blame."""
+    position: int | None = None
+    """Its index in `Plan.all_stages`, which tells apart the stages inside a `Between`."""
 
 
 def row_error(
@@ -84,4 +86,6 @@ def error_for_token(batch: CallShape, row: int, token: int) -> RowError:
             planned.index_in_chain,
         )
     index = tuple(map(int, np.unravel_index(row, batch.shape))) if len(batch.shape) > 1 else None
-    return row_error(row, cause, f" at {index}" if index else "", stage)
+    error = row_error(row, cause, f" at {index}" if index else "", stage)
+    error.position = None if stage is None else position
+    return error

@@ -7,7 +7,7 @@ from typing import Any
 from logitsieve.chain import Chain
 from logitsieve.plan import ChainLike
 from logitsieve.stages.base import with_ids
-from logitsieve.stages.parameters import Phrase, ids_of
+from logitsieve.stages.parameters import Phrase
 from logitsieve.syntax import parse
 
 # llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
@@ -57,6 +57,10 @@ class TokenLabels:
         if isinstance(self.tokenizer, Mapping):
             return self.tokenizer.get(token)
         return self.tokenizer[token] if token < len(self.tokenizer or ()) else None
+
+
+def _forms(word: str) -> list[str]:
+    return [word] if word[0].isspace() else [word, f" {word}"]
 
 
 class TokenTexts:
@@ -109,8 +113,7 @@ class TokenTexts:
         return [token for token in candidates if pieces[token].endswith(text)]
 
     def spellings(self, word: str) -> list[Phrase]:
-        forms = [word] if word[0].isspace() else [word, f" {word}"]
-        found: list[Phrase] = [tuple(ids) for form in forms if (ids := self.encode(form))]
+        found: list[Phrase] = [tuple(ids) for form in _forms(word) if (ids := self.encode(form))]
         if not found:
             raise ValueError(f"the tokenizer has no tokens for {word!r}")
         return found
@@ -120,9 +123,12 @@ class TokenTexts:
             raise ValueError(f"the tokenizer has no tokens for {text!r}")
         return tuple(ids)
 
-    def first_tokens(self, word: str) -> list[int]:
-        """The tokens that would start this text. People seldom type a word's leading space."""
-        return list(dict.fromkeys(ids_of(phrase)[0] for phrase in self.spellings(word)))
+    def continuations(self, word: str) -> dict[str, tuple[int, ...]]:
+        """A word's tokens in the middle of a text. People seldom type its leading space."""
+        found = {form: tuple(ids) for form in _forms(word) if (ids := self._continuation(form))}
+        if not found:
+            raise ValueError(f"the tokenizer has no tokens for {word!r}")
+        return found
 
     def breakers(self, text: str) -> list[Phrase]:
         if (found := self._breakers.get(text)) is None:

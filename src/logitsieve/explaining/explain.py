@@ -114,6 +114,6 @@ def _explain_row(row: Batch, token: int, text_of: TokenLabels) -> Explanation:
             )
         )
     stream = (int(row.seed), int(row.step), int(row.lane))
-    return Explanation(
-        row.plans[0].chain, token, stream, reports, model, current, removed_at, text_of
-    )
+    plan = row.plans[0]
+    ran = plan.stages if row.mask is None else (None, *plan.stages)
+    return Explanation(plan.chain, token, stream, reports, model, current, removed_at, text_of, ran)

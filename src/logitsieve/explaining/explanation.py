@@ -1,7 +1,7 @@
 """The result of `explain`."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from logitsieve.core.tokenizer import TokenLabels, TokenTexts
 from logitsieve.explaining import tables
 from logitsieve.explaining.distribution import Distribution
 from logitsieve.explaining.reports import StageReport, TokenReport
+from logitsieve.plan import PlannedStage, plan_for
 from logitsieve.stages.parameters import Count
-from logitsieve.support.pickling import Plain, Versioned
+from logitsieve.support.pickling import LEFT_OUT, Plain, Versioned
 
 KEPT, NEVER_THERE = -1, -2
 JSON_FORMAT = 1
@@ -50,11 +51,12 @@ class Explanation(Versioned):
         final: Distribution,
         removed_at: NDArray[np.int16],
         text_of: TokenLabels,
+        planned: Iterable[PlannedStage | None],
     ) -> None:
         self.chain, self.token, self.stages = chain, token, tuple(stages)
         self.seed, self.step, self.lane = stream
         self._model, self._final = model, final
-        self._removed_at, self._text_of = removed_at, text_of
+        self._removed_at, self._text_of, self._planned = removed_at, text_of, tuple(planned)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -131,6 +133,7 @@ class Explanation(Versioned):
             "_model": self._model.logits,
             "_final": self._final.logits,
             "_text_of": self._text_of.tokenizer,
+            "_planned": LEFT_OUT,
         }
 
     def _from_plain(self, version: int) -> None:
@@ -142,6 +145,20 @@ class Explanation(Versioned):
         self.stages = tuple(StageReport(**fields) for fields in plain["stages"])
         self._model, self._final = Distribution(plain["_model"]), Distribution(plain["_final"])
         self._text_of = TokenLabels(plain["_text_of"])
+
+
+def stages_that_ran(explanation: Explanation) -> tuple[PlannedStage | None, ...]:
+    """One for each of its `stages`, with None for the mask. A pickle does not keep them."""
+    return explanation._planned
+
+
+def rename_stages(explanation: Explanation, names: Sequence[str], mask: str = "mask") -> None:
+    """Call the stages as they were written, with words for ids. `names` are by position."""
+    if len(names) == len(plan_for(explanation.chain).all_stages):  # Settings can lose a stage.
+        explanation.stages = tuple(
+            dataclasses.replace(report, stage=names[planned.position] if planned else mask)
+            for report, planned in zip(explanation.stages, explanation._planned, strict=True)
+        )
 
 
 def whole_row(explanation: Explanation) -> tuple[Floats, NDArray[np.int16]]:

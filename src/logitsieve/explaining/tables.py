@@ -88,19 +88,6 @@ def _summary(data: Data) -> list[str]:
     return [drawn, *(f"Warning: {warning}" for warning in data["warnings"])]
 
 
-def answer(data: Data, token_id: int) -> str:
-    """One sentence on what became of a token that `data` lists."""
-    token = next(token for token in data["tokens"] if token["id"] == token_id)
-    name = f"Token {token_id}" if token["text"] is None else quoted(token["text"])
-    outcome = fate(token, data["token"])
-    if token["removed_at"] is not None:
-        outcome += f", stage {token['removed_at'] + 1}"
-    elif token["removed_by"] is None:
-        outcome += f" with a chance of {percent(token['after'])}"
-        outcome += "" if token_id == data["token"] else ", but not drawn"
-    return f"{name} had rank {token['rank']:,} and {percent(token['before'])}, and was {outcome}."
-
-
 def _text_table(table: Table) -> str:
     # It is imported here, to keep it out of `import logitsieve`.
     cell_len: Callable[[str], int] = import_whole("rich.cells").cell_len

@@ -24,7 +24,7 @@ class NoTokenError(ValueError):
 
     def __init__(self, count: int, error: RowError) -> None:
         super().__init__(f"after {count} tokens, {error.cause}")
-        self.cause, self.stage = error.cause, error.stage
+        self.cause, self.stage, self.position = error.cause, error.stage, error.position
 
 
 class _Backtrack(NamedTuple):

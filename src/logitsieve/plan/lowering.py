@@ -120,12 +120,17 @@ class PlannedStage(NamedTuple):
         return Role.POINTWISE if is_pointwise else Role.NOT_POINTWISE
 
     @property
+    def number(self) -> str:
+        """Where people find it in the chain."""
+        side = f" ({self.side})" * bool(self.side and not self.is_between)
+        return f"stage {self.index_in_chain + 1}{side}"
+
+    @property
     def label(self) -> str:
         """How an error names it."""
         text = self.text
         text = text if len(text) <= _EXCERPT else f"{text[: _EXCERPT - 4]}...)"
-        side = f" ({self.side})" * bool(self.side and not self.is_between)
-        return f"stage {self.index_in_chain + 1}{side}, {text}"
+        return f"{self.number}, {text}"
 
     def note(self, logits: Floats, context: Context, has_acted: bool) -> str:
         """What `explain` says of a choice that it made on this row."""

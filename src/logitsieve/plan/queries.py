@@ -21,6 +21,11 @@ def between_in(stages: Iterable[Stage]) -> Between | None:
     return next((stage for stage in stages if isinstance(stage, Between)), None)
 
 
+def stage_names(chain: Chain) -> list[str]:
+    """The text of each of `Plan.all_stages`, without any stages that are nested in it."""
+    return [str(one.header if isinstance(one, Between) else one) for one in flattened(chain)]
+
+
 def one_side(stages: Iterable[Stage], side: str) -> Chain:
     """The flat chain that runs "inside" or "outside"."""
     return Chain(getattr(one, side) if isinstance(one, Between) else one for one in stages)

@@ -17,6 +17,7 @@ from logitsieve.playground.messages import (
     ExportRequest,
     NotReadyError,
     PasteRequest,
+    PhrasesRequest,
     StepRequest,
     TextError,
 )
@@ -49,12 +50,16 @@ def make_app(config: PlaygroundConfig, loader: ModelLoader) -> FastAPI:
     def read(paste: PasteRequest) -> dict[str, Any]:
         return read_paste(paste, config.stages, loader.model)
 
+    @app.post("/api/phrases")
+    def phrases(given: PhrasesRequest) -> dict[str, Any]:
+        return {"phrases": given.phrases}
+
     @app.post("/api/export")
     def export(export: ExportRequest) -> dict[str, Any]:
         chain = PageChain(export.chain, config.stages, loader.model)
         if export.form in ("python", "command"):
             return exports.as_program(export, chain, config, loader.stepper_for(export.model))
-        return exports.as_settings(export, chain)
+        return exports.as_settings(export, chain, config)
 
     @app.post("/api/explain")
     def explain(asked: StepRequest) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from logitsieve.explaining import Explanation
-from logitsieve.explaining.explanation import whole_row
+from logitsieve.explaining.explanation import stages_that_ran, whole_row
 
 _BARS, _POINTS = 12, 240
 
@@ -17,22 +17,21 @@ def charts_of(
 ) -> dict[str, Any]:
     """A token's `fate` is the index of the stage that removed it, or -1 if it is kept.
 
-    Where the text went back, the mask is stage 0, and the chain's stages follow it.
+    That index is among the stages that ran, which follow the model in `funnel`. Each has its
+    `position` in the whole chain, apart from the mask, which is first where the text went back.
     """
     probs, fates = whole_row(report)
     lost = np.bincount(fates + 1, probs, len(report.stages) + 1)[1:].tolist()
     left = itertools.accumulate(lost, lambda mass, gone: max(mass - gone, 0.0), initial=1.0)
-    names = [found.stage.partition("(")[0] for found in report.stages]
-    if is_masked := names[:1] == ["mask"]:
-        names[0] = "Avoid"
-    stages = [("Model", len(probs), "")] + [
-        (name, found.kept, found.note) for name, found in zip(names, report.stages, strict=True)
-    ]
+    stages: list[dict[str, Any]] = [{"name": "Model", "kept": len(probs), "note": ""}]
+    for found, planned in zip(report.stages, stages_that_ran(report), strict=True):
+        where = {"position": planned.position, "side": planned.side} if planned else {}
+        name = planned.name if planned else found.stage
+        stages.append({"name": name, "kept": found.kept, "note": found.note} | where)
     ranks = np.unique(np.geomspace(1, len(probs), _POINTS).round().astype(int))
     points = np.argsort(-probs)[ranks - 1]
     return {
         "drawn": report.token,
-        "masked": is_masked,
         "tokens": [
             {
                 "id": token.id,
@@ -44,10 +43,7 @@ def charts_of(
             }
             for token in report.tokens(_BARS, wanted)
         ],
-        "funnel": [
-            {"name": name, "kept": kept, "mass": mass, "note": note}
-            for (name, kept, note), mass in zip(stages, left, strict=True)
-        ],
+        "funnel": [stage | {"mass": mass} for stage, mass in zip(stages, left, strict=True)],
         "curve": list(
             zip(*(x.tolist() for x in (ranks, probs[points], fates[points])), strict=True)
         ),

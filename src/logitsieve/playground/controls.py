@@ -18,7 +18,15 @@ from logitsieve.stages.parameters import (
     Tokens,
 )
 
-_HOLDS: dict[type, str] = {Tokens: "list", Biases: "mapping", Marker: "marker", Branch: "chain"}
+_HOLDS: dict[type, str] = {
+    Number: "number",
+    Count: "integer",
+    Tokens: "list",
+    Biases: "mapping",
+    Marker: "marker",
+    Branch: "chain",
+}
+_MEANING_OF_NONE = {"budget": "no limit", "closing": "the end marker"}
 _STARTS: dict[type[Stage], Any] = {Allow: ["yes", "no"], LogitBias: {"the": 2.0}}
 
 
@@ -44,10 +52,14 @@ def _control(parameter: inspect.Parameter, domain: Domain | None, words: Any) ->
         "name": parameter.name,
         "hint": "words or token ids" if words else str(domain or ""),
         "holds": _HOLDS.get(type(domain), "value"),
+        "placeholder": _MEANING_OF_NONE.get(parameter.name, "None") * (parameter.default is None),
         "default": None if is_required else literal(parameter.default),
         "start": literal(start),
         "positional": is_required and parameter.kind is not parameter.KEYWORD_ONLY,
-        "main": is_required or usual is not None or isinstance(domain, Branch | None),
+        "main": is_required
+        or usual is not None
+        or domain is None
+        or parameter.name in _MEANING_OF_NONE,
         "choices": list(map(literal, domain.options)) if isinstance(domain, Choice) else None,
         "slider": _slider(domain, start),
     }

@@ -1,33 +1,54 @@
 """A chain going out as a program, a command or an engine's settings."""
 
+import functools
 import inspect
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
-from logitsieve.chain import Chain
-from logitsieve.plan.queries import as_python, custom_classes, needs_negative
-from logitsieve.playground.chains import PageChain
+from logitsieve.chain import Chain, Stage, literal
+from logitsieve.plan.queries import UnresolvedTexts, as_python, custom_classes, needs_negative
+from logitsieve.playground.chains import TOKEN_LISTS, PageChain, spelled
 from logitsieve.playground.config import PlaygroundConfig
 from logitsieve.playground.messages import ExportRequest
 from logitsieve.playground.stepper import TextStepper
-from logitsieve.settings.converting import convert
+from logitsieve.settings.converting.convert import nearest_to_chain
+from logitsieve.settings.engines import profile_of
 from logitsieve.support.terminal import inert
 
 
-def as_settings(export: ExportRequest, chain: PageChain) -> dict[str, Any]:
-    result = convert(chain.chain(), export.form, nearest=True)  # The page lists what differs.
-    notes = [f"not the same chain: {difference}" for difference in result.differences]
+def as_settings(
+    export: ExportRequest, chain: PageChain, config: PlaygroundConfig
+) -> dict[str, Any]:
+    profile = profile_of(export.form)
+    stages = chain.chain() if profile.knows("bad_words") else chain.with_banned_ids()
+    name = functools.partial(_in_words, chain) if chain.has_words else str
+    text, differences, others = nearest_to_chain(stages, profile, export.negative, name)
+    notes = [f"not the same chain: {difference}" for difference in differences]
     notes += ["these settings do not hold the phrases to avoid"] * bool(export.phrases)
-    return {"text": result.text, "notes": notes + result.notes}
+    if chain.has_words and not UnresolvedTexts(one for one in stages if type(one) in TOKEN_LISTS):
+        notes.append(f"the ids of words hold only for the tokenizer of {config.model}")
+    return {"text": text, "notes": notes + others}
+
+
+def _in_words(chain: PageChain, stage: Stage) -> str:
+    """The stage with its tokens' text, since the page's user gave words and not ids."""
+    if type(stage) not in TOKEN_LISTS or UnresolvedTexts([stage]):
+        return str(stage)
+    given = getattr(stage, TOKEN_LISTS[type(stage)])
+    if isinstance(given, Mapping):
+        items = [f"{spelled(phrase, chain.texts)}: {amount}" for phrase, amount in given.items()]
+        return str(stage).replace(literal(given), f"{{{', '.join(items)}}}")
+    items = [spelled(phrase, chain.texts) for phrase in given]
+    return str(stage).replace(literal(given), f"[{', '.join(items)}]")
 
 
 def as_program(
     export: ExportRequest, chain: PageChain, config: PlaygroundConfig, stepper: TextStepper
 ) -> dict[str, Any]:
-    is_chat = export.chat and stepper.model.has_chat_template
     write = _as_python if export.form == "python" else _as_command
     length, departure = stepper.repeat(export)
-    text = write(chain.chain(), export.model_copy(update={"chat": is_chat}), config, length)
+    text = write(chain.chain(), export, config, length)
     notes = ["control characters are written as escapes"] * (inert(text) != text)
     if length > len(export.tokens):
         notes.append(

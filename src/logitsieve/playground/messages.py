@@ -5,11 +5,13 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from logitsieve.generation.phrase_lists import read_phrase_list
+from logitsieve.generation.phrases import avoided_phrases
 
-MAX_CHARACTERS, MAX_PROMPT_TOKENS, MAX_TOKENS = 32_000, 2048, 512
+MAX_CHARACTERS, MAX_PROMPT_TOKENS, MAX_TOKENS, MAX_WORD_TOKENS = 32_000, 2048, 512, 16
 
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 Token = Annotated[int, Field(ge=0)]
+Tokens = Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS, fail_fast=True)]
 
 
 class TextError(ValueError):
@@ -33,24 +35,28 @@ class PasteRequest(BaseModel):
     """The engine was chosen for an earlier text, so it gives way if this is plainly another's."""
 
 
-class PageState(BaseModel):
+class PhrasesRequest(BaseModel):
+    avoid: Text = ""
+    """A list of phrases, as in the file of `--avoid-file`."""
+
+    @property
+    def phrases(self) -> list[str]:
+        try:
+            avoided_phrases(found := read_phrase_list(self.avoid, "Phrases to avoid"))
+        except ValueError as error:
+            raise TextError(str(error)) from None
+        return found
+
+
+class PageState(PhrasesRequest):
     prompt: Text = ""
     negative: Text = ""
     chat: bool = False
     chain: Text = ""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
-    avoid: Text = ""
-    """A phrase on each line."""
     model: Text | None = None
     """The one whose ids these are."""
-    tokens: Annotated[tuple[Token, ...], Field(max_length=MAX_TOKENS, fail_fast=True)] = ()
-
-    @property
-    def phrases(self) -> list[str]:
-        try:
-            return read_phrase_list(self.avoid, "avoid")
-        except ValueError as error:
-            raise TextError(str(error)) from None
+    tokens: Tokens = ()
 
 
 class ExportRequest(PageState):
@@ -63,6 +69,8 @@ class StepRequest(PageState):
 
     token: Token | None = None
     """The one that follows, if it is already chosen."""
+    rest: Tokens = ()
+    """The text's tokens from this point on."""
     masked: dict[int, Annotated[list[Token], Field(fail_fast=True)]] = {}
     """For the positions where the text went back, the tokens that it did not take there."""
     word: Text = ""

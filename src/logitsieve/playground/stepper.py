@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 
 from logitsieve.chain import Stage
 from logitsieve.core.arrays import Array
 from logitsieve.core.errors import RowError
-from logitsieve.explaining import tables
+from logitsieve.explaining import Explanation
+from logitsieve.explaining.explanation import rename_stages
+from logitsieve.explaining.tables import quoted
+from logitsieve.explaining.words import Spelling, follow, spellings_after
 from logitsieve.generation.detokenizer import Detokenizer
 from logitsieve.generation.loop import GenerationLoop, NoTokenError, UnavoidablePhraseError
 from logitsieve.generation.model import LoadedModel
@@ -26,12 +30,14 @@ from logitsieve.playground.logits_cache import Ids, LogitsCache
 from logitsieve.playground.messages import (
     MAX_PROMPT_TOKENS,
     MAX_TOKENS,
+    MAX_WORD_TOKENS,
     PageState,
     StageError,
     StepRequest,
     TextError,
 )
 from logitsieve.sampling import logprobs, sample
+from logitsieve.stages.control import FORCED, OUTSIDE
 
 _CONTEXT = 8  # Tokens before one, which its text can depend on.
 _MOST_DRAWS = 400
@@ -44,46 +50,83 @@ class Replay(NamedTuple):
     """The first of the page's tokens that it would not write."""
 
 
+class _NamedLoop(NamedTuple):
+    loop: GenerationLoop
+    names: list[str]
+    """Its stages as they were written, by position."""
+
+
 class TextStepper:
     def __init__(self, model: LoadedModel, stages: Sequence[type[Stage]] = ()) -> None:
         self.model, self._stages, self._rows = model, stages, LogitsCache(model)
         self._encode = functools.lru_cache(16)(self._encode_prompt)
-        self._loops, self._lock = LRUCache[Any, GenerationLoop](8), threading.Lock()
+        self._loops, self._lock = LRUCache[Any, _NamedLoop](8), threading.Lock()
         # This loads or compiles the kernel, which no slider should wait for.
         sample(self._rows.after(self._encode("a", False, "prompt"), ()), "")
 
     def explain(self, page: StepRequest) -> dict[str, Any]:
         self._check(page)
-        texts = self.model.texts
-        asked = texts.first_tokens(page.word) if page.word else []
-        with self._loop_for(page) as loop:
-            loop.sampler.go_to(list(page.tokens), page.masked)
-            report = loop.sampler.explain(len(page.tokens), None)
-        label = self._labels(page, page.tokens)
+        position = len(page.tokens)
+        with self._loop_for(page) as (loop, names):
+            masked, avoided = page.masked, []
+            if loop.request.phrases:  # Only the tokens that follow tell whether this one can stay.
+                loop.go_to(list(page.tokens), page.masked)
+                _advance(loop)
+                found = _backtracks(loop, position)
+                masked, avoided = masked | {position: found["masked"]}, found["avoided"]
+
+            @functools.cache
+            def explain_after(start: Spelling) -> Explanation:
+                loop.sampler.go_to([*page.tokens, *start], masked)
+                report = loop.sampler.explain(position + len(start), None)
+                rename_stages(report, names, mask="Avoid")
+                return report
+
+            report = explain_after(())
+            answers = self._answers(page, loop, explain_after) if page.word else {}
+            branches = _branches(loop.request, page.tokens + page.rest)
         written = [] if page.token is None else [page.token]
-        avoided = page.masked.get(len(page.tokens), [])
-        charts = charts_of(report, label, [*asked, *written, *avoided])
-        data = report.to_dict(0, asked) if asked else {"tokens": []}
-        for token in data["tokens"]:
-            token["text"] = label(token["id"])
-        return charts | {"answers": [tables.answer(data, token) for token in asked]}
+        wanted = [*(ids[0] for ids in answers), *written, *masked.get(position, [])]
+        return charts_of(report, self._labels(page, page.tokens), wanted) | {
+            "answers": list(answers.values()),
+            "avoided": avoided,
+            "inside": [branch != OUTSIDE for branch in branches],
+        }
+
+    def _answers(
+        self,
+        page: StepRequest,
+        loop: GenerationLoop,
+        explain_after: Callable[[Spelling], Explanation],
+    ) -> dict[Spelling, str]:
+        texts, answers = self.model.texts, {}
+        most = min(MAX_WORD_TOKENS, loop.request.limit - len(page.tokens))
+        for text, ids in spellings_after(
+            [*self._prompt(page), *page.tokens], page.word, texts
+        ).items():
+            if len(ids) > most:
+                answers[ids] = (
+                    f"{quoted(text[:40])} is {len(ids):,} tokens, and the limit here is {most}."
+                )
+                continue
+            word = follow(text, ids, explain_after)
+            answers[ids] = word.answer(texts.text_of)
+            if word.chance and (phrase := _phrase_made_by(ids, loop, page)):
+                answers[ids] += f" But the text would go back, to avoid {quoted(phrase)}."
+        return answers
 
     def step(self, page: StepRequest) -> dict[str, Any]:
-        """The next token: the one chosen, or else the chain's draw.
-
-        With phrases to avoid, several can become final at once. The others are in `more`.
-        """
+        """The next token: the one chosen, or else the chain's draw."""
         self._check(page)
         if page.token is not None:
-            return self._describe(page, page.tokens, page.token)
-        with self._loop_for(page) as loop:
+            return self._describe(page, page.token)
+        position = len(page.tokens)
+        with self._loop_for(page) as (loop, _):
             loop.go_to(list(page.tokens), page.masked)
-            tokens = tuple(_advance(loop))
-            first, *more = (
-                self._describe(page, tokens[:at], tokens[at]) | _backtracks(loop, at)
-                for at in range(len(page.tokens), len(tokens))
-            )
-        return first | {"more": more}
+            token = _advance(loop)[position]
+            branch = _branches(loop.request, page.tokens)[-1]
+            side = {"inside": branch != OUTSIDE, "forced": branch >= FORCED}
+            return self._describe(page, token) | _backtracks(loop, position) | side
 
     def repeat(self, page: PageState) -> Replay:
         """How `generate` comes closest to writing these tokens."""
@@ -97,7 +140,7 @@ class TextStepper:
 
     def _repeat(self, page: PageState, max_tokens: int) -> tuple[Replay, int]:
         """And the furthest position at which a token was drawn."""
-        loop, positions = self._new_loop(page, max_tokens), [0]
+        loop, positions = self._new_loop(page, max_tokens).loop, [0]
         loop.on_draw = positions.append
         written: list[int] = []
         while (
@@ -109,7 +152,8 @@ class TextStepper:
         differing = (at for at, token in enumerate(page.tokens) if written[at : at + 1] != [token])
         return Replay(max_tokens, next(differing, None)), max(positions)
 
-    def _describe(self, page: PageState, before: Ids, token: int) -> dict[str, Any]:
+    def _describe(self, page: PageState, token: int) -> dict[str, Any]:
+        before = page.tokens
         logprob = float(logprobs(self._rows.after(self._prompt(page), before), "")[token])
         is_last = len(before) + 1 == self._room(page)
         is_end = token in self.model.end_tokens_for(page.chat)
@@ -132,11 +176,15 @@ class TextStepper:
         self._check_ids([page.token or 0, *page.tokens, *masked])
         if len(page.tokens) >= (room := self._room(page)):
             raise TextError(f"the text after this prompt is limited to {room:,} tokens")
+        if page.token is None and {*page.tokens} & {*self.model.end_tokens_for(page.chat)}:
+            raise TextError("the text has ended, so no token can follow it")
 
     def _prompt(self, page: PageState) -> Ids:
         return self._encode(page.prompt, page.chat, "prompt")
 
     def _encode_prompt(self, text: str, chat: bool, name: str) -> Ids:
+        if chat and not self.model.has_chat_template:
+            raise TextError("this model has no chat template, so it can only continue the prompt")
         try:
             ids = self.model.encode(self.model.as_prompt(text, chat), name)
         except ValueError as error:
@@ -148,34 +196,33 @@ class TextStepper:
         return tuple(ids)
 
     @contextlib.contextmanager
-    def _loop_for(self, page: StepRequest) -> Iterator[GenerationLoop]:
+    def _loop_for(self, page: StepRequest) -> Iterator[_NamedLoop]:
         """It is one request's alone while in use, and is kept so that the next need not replay."""
         key = (page.chain, page.seed, page.prompt, page.negative, page.chat, page.avoid)
         with self._lock:
-            loop = self._loops.pop(key, None)
-        loop = loop or self._new_loop(page, MAX_TOKENS)
+            named = self._loops.pop(key, None)
+        loop, names = named = named or self._new_loop(page, MAX_TOKENS)
         if len(page.tokens) >= loop.request.room:
             raise TextError("the negative prompt and the text fill this model's context")
         try:
-            yield loop
+            yield named
         except UnavoidablePhraseError as error:
             raise TextError(str(error)) from None
         except (RowError, NoTokenError) as error:
-            if error.stage is None:
+            if error.position is None:
                 raise
-            raise StageError(error.cause, error.stage) from None
+            stage = plan_for(loop.request.chain).all_stages[error.position]
+            cause = error.cause.replace(stage.label, f"{stage.number}, {names[error.position]}")
+            raise StageError(cause, error.position) from None
         with self._lock:
-            self._loops[key] = loop
+            self._loops[key] = named
 
-    def _new_loop(self, page: PageState, max_tokens: int) -> GenerationLoop:
-        chain = PageChain(page.chain, self._stages, self.model).runnable()
+    def _new_loop(self, page: PageState, max_tokens: int) -> _NamedLoop:
+        written = PageChain(page.chain, self._stages, self.model)
+        chain = written.runnable()
         prompts = [self._prompt(page)]
         if plan_for(chain).needs_negative:
             prompts.append(self._encode(page.negative, page.chat, "negative prompt"))
-        try:
-            phrases = avoided_phrases(page.phrases)
-        except ValueError as error:
-            raise TextError(str(error)) from None
 
         def rows(tokens: list[int]) -> list[Array]:
             return [self._rows.after(prompt, tuple(tokens)) for prompt in prompts]
@@ -183,7 +230,8 @@ class TextStepper:
         request = GenerationRequest(
             self.model, list(map(list, prompts)), chain, page.seed, is_chat=page.chat
         )
-        return GenerationLoop(replace(request, max_tokens=max_tokens, phrases=phrases), rows=rows)
+        request = replace(request, max_tokens=max_tokens, phrases=avoided_phrases(page.phrases))
+        return _NamedLoop(GenerationLoop(request, rows=rows), written.names())
 
     def _labels(self, page: PageState, tokens: Ids, whole: bool = False) -> Callable[[int], str]:
         """What each token adds to the text. A character of several tokens comes with the last."""
@@ -213,4 +261,23 @@ def _advance(loop: GenerationLoop) -> list[int]:
 
 def _backtracks(loop: GenerationLoop, position: int) -> dict[str, Any]:
     masked = loop.sampler.masked.get(position, {})
-    return {"masked": list(masked), "avoided": list(dict.fromkeys(masked.values()))}
+    return {"masked": list(masked), "avoided": list(dict.fromkeys(filter(None, masked.values())))}
+
+
+def _phrase_made_by(word: Spelling, loop: GenerationLoop, page: StepRequest) -> str | None:
+    """The phrase to avoid that the text would hold if it went on with this word."""
+    if loop.request.phrases is None:
+        return None
+    loop.go_to(list(page.tokens), page.masked)
+    matches = [loop.output.add(token, count == len(word)) for count, token in enumerate(word, 1)]
+    loop.output.rewind_to(len(page.tokens))
+    return next((match.phrase for match in matches if match), None)
+
+
+def _branches(request: GenerationRequest, tokens: Ids) -> list[int]:
+    """Which branch of the chain's `Between` runs at each of these tokens, and after the last."""
+    plan = plan_for(request.chain)
+    if plan.between is None:
+        return [OUTSIDE] * (len(tokens) + 1)
+    tracker, prompt, text = plan.tracker(), np.array(request.prompts[0]), np.array(tokens, np.int64)
+    return [tracker.branch(prompt, text[:count]) for count in range(len(tokens) + 1)]

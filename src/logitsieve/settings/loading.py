@@ -16,7 +16,7 @@ from logitsieve.settings.readers.recognition import UndecidedError
 from logitsieve.settings.readers.source import Format, ReadOptions, Source
 from logitsieve.settings.settings import Settings, build, provenance
 from logitsieve.support.limits import MAX_SETTINGS_BYTES, is_over
-from logitsieve.syntax import looks_like_chain
+from logitsieve.syntax import looks_like_chain, starts_with_stage
 
 Reader = Callable[[str | None], Source]
 """Reads one source as the settings of an engine, or of whichever it seems to be for."""
@@ -145,7 +145,7 @@ def looks_like_settings(text: str) -> bool:
 
 
 def is_chain(text: str) -> bool:
-    return looks_like_chain(text) and not python.is_call(text)
+    return starts_with_stage(text) or (looks_like_chain(text) and not python.is_call(text))
 
 
 def stream_reader(file: BinaryIO, pick: str | None = None) -> Reader:

@@ -17,19 +17,20 @@ export function readAddress(catalogue) {
     lanes: LANES.filter((n) => !n || found.has(`chain${n}`)).map((n) => ({
       source: found.get(`chain${n}`) ?? catalogue.chain,
       engine: found.get(`engine${n}`) ?? "",
-      tokens: readTokens(found.get(`tokens${n}`), found.getAll(`back${n}`)),
+      tokens: readTokens(found.get(`tokens${n}`), found.getAll(`back${n}`), found.get(`forced${n}`)),
       text: found.get(`text${n}`) ?? "",
     })),
   };
 }
 
 // A backtrack is a position, the ids that were masked there, and the phrases: "3 17.52", then a line each.
-function readTokens(ids, backtracks) {
+function readTokens(ids, backtracks, forced) {
   const tokens = (ids?.match(/\d+/g) ?? []).map((id) => ({ id: Number(id) }));
   for (const [numbers, ...avoided] of backtracks.map((backtrack) => backtrack.split("\n"))) {
     const [position, ...masked] = (numbers.match(/\d+/g) ?? []).map(Number);
     if (position in tokens) Object.assign(tokens[position], { masked, avoided });
   }
+  for (const position of forced?.match(/\d+/g) ?? []) if (position in tokens) tokens[position].forced = true;
   return tokens;
 }
 
@@ -47,6 +48,8 @@ export function addressOf({ setup, model, at, lanes }) {
     // Ids mean nothing to another model, so the text is kept as well.
     fields.set("model", model);
     if (text) fields.set(`text${n}`, text);
+    const forced = tokens.flatMap((token, position) => (token.forced ? position : []));
+    if (forced.length) fields.set(`forced${n}`, forced.join("."));
     tokens.forEach(({ masked, avoided }, position) => {
       if (masked?.length) fields.append(`back${n}`, [`${position} ${masked.join(".")}`, ...avoided].join("\n"));
     });

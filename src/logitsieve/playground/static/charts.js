@@ -35,10 +35,11 @@ export function drawOverview(root, data) {
   root.querySelector(".overview").hidden = false;
 }
 
-// The mask comes before the stages, where there is one, and must not shift their colours.
-function colourOf(fate, masked) {
-  if (fate === KEPT || !masked) return coloured(fate);
-  return fate ? coloured(fate - 1) : { "--colour": "var(--bad)" };
+// A stage has its card's colour. The mask has no card.
+function colourOf(fate, stages) {
+  if (fate === KEPT) return coloured(KEPT);
+  const { position } = stages[fate + 1];
+  return position === undefined ? { "--colour": "var(--bad)" } : coloured(position);
 }
 
 export class Bars {
@@ -65,13 +66,13 @@ export class Bars {
   }
 
   // The buttons stay, and keep the focus.
-  draw({ tokens, funnel, drawn, masked }, written, onChoose) {
+  draw({ tokens, funnel, drawn }, written, isForced, onChoose) {
     const { list } = this;
     const hadFocus = list.contains(document.activeElement);
     setChildren(list, tokens.map((token, position) => {
       const isKept = token.fate === KEPT;
       const fate = isKept ? percent(token.after) : funnel[token.fate + 1].name;
-      const tag = token.id === written ? "written" : token.id === drawn ? "drawn" : "";
+      const tag = token.id === written ? "written" : token.id !== drawn ? "" : isForced ? "forced" : "drawn";
       const label = `${spelled(token)}: rank ${token.rank}, ${percent(token.before)} before, `
         + `${isKept ? `${fate} after` : `removed by ${fate}`}${tag && `, ${tag}`}`;
       const button = list.children[position] ?? element("button", { type: "button" });
@@ -81,7 +82,7 @@ export class Bars {
         element("span", { class: "number" }, percent(token.before)),
         element("span", { class: "fate" }, fate));
       return fill(button, {
-        class: isKept ? "kept" : "removed", style: colourOf(token.fate, masked),
+        class: isKept ? "kept" : "removed", style: colourOf(token.fate, funnel),
         "data-id": token.id, "data-tag": tag, title: `${label} (id ${token.id})`, "aria-label": label,
         tabindex: token.id === (written ?? drawn) ? 0 : -1, onclick: () => onChoose(token.id),
       });
@@ -90,17 +91,21 @@ export class Bars {
   }
 }
 
-function funnel({ funnel: stages, masked }) {
+function funnel({ funnel: stages }) {
   const cell = (share, text) => element("td", {}, element("span", {}, text), bar(share));
-  return stages.map(({ name, kept, mass, note }, position) =>
-    element("tr", { style: position ? colourOf(position - 1, masked) : { "--colour": "var(--soft)" } },
+  const between = stages.findIndex((stage) => stage.side);
+  return stages.map(({ name, kept, mass, note, side }, index) =>
+    element("tr", {
+      class: side && index > between ? "nested" : "",
+      style: index ? colourOf(index - 1, stages) : { "--colour": "var(--soft)" },
+    },
       element("th", { scope: "row" }, name, element("small", {}, note)),
       cell(Math.log1p(kept) / Math.log1p(stages[0].kept), kept.toLocaleString("en")),
       cell(mass, percent(mass))));
 }
 
 // Both axes are logarithmic. Each strip stands for the ranks up to its own.
-function curve({ curve: points, masked }) {
+function curve({ curve: points, funnel: stages }) {
   const [left, right, top, bottom] = [34, 356, 6, 114];
   const size = points.at(-1)[0];
   const x = (rank) => left + ((right - left) * Math.log(rank)) / Math.log(size + 1);
@@ -110,7 +115,7 @@ function curve({ curve: points, masked }) {
     const height = y(Math.log10(probability));
     return shape("rect", {
       x: start, width: x(rank + 1) - start, y: height, height: bottom - height,
-      class: fate === KEPT ? "kept" : "removed", style: colourOf(fate, masked),
+      class: fate === KEPT ? "kept" : "removed", style: colourOf(fate, stages),
     });
   });
   const heights = [0, -3, -6, -9].flatMap((power) => [

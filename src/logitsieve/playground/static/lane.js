@@ -4,11 +4,18 @@ import { Bars, drawOverview, scaleBars } from "./charts.js";
 import { element, showMessage } from "./dom.js";
 import { Editor } from "./editor.js";
 import { afterPause, ask, latest } from "./server.js";
-import { TextBox, wentBack } from "./text.js";
+import { TextBox, listed, wentBack } from "./text.js";
+
+const SIDES = {
+  inside: "This draw is inside the span, so the inside chain runs.",
+  outside: "This draw is outside the span, so the outside chain runs.",
+  forced: "The budget is spent, so Between forces this token.",
+};
 
 export class Lane {
   // A token is { id }, and once the server has seen it also { text, surprise, stop }. Where the text
-  // went back to avoid a phrase, it has the ids that were `masked` and the phrases `avoided`.
+  // went back to avoid a phrase, it has the ids that were `masked` and the phrases `avoided`. With a
+  // Between, it can be `inside` a span, and can have been `forced` when it was written.
   tokens = [];
   savedText = ""; // The address's, for as long as the tokens have no text of their own.
 
@@ -31,7 +38,11 @@ export class Lane {
   }
 
   get text() {
-    return this.tokens.every((token) => "text" in token) ? this.tokens.map(({ text }) => text).join("") : this.savedText;
+    return this.isDescribed ? this.tokens.map(({ text }) => text).join("") : this.savedText;
+  }
+
+  get isDescribed() {
+    return this.tokens.every((token) => "text" in token);
   }
 
   get hasEnded() {
@@ -53,7 +64,6 @@ export class Lane {
   // An answer is dropped if `tokens` was replaced while it was on its way.
   setTokens(tokens, savedText = "") {
     Object.assign(this, { tokens, savedText });
-    this.catchUp();
   }
 
   // On a small screen, the bars that this changes can be out of sight.
@@ -63,23 +73,24 @@ export class Lane {
     if (top > innerHeight - 100) this.root.querySelector(".text").scrollIntoView({ block: "start" });
   }
 
-  // The tokens that the chain writes next from a position, or null with the reason in view.
+  // The token that the chain writes at a position, or null with the reason in view.
   async drawAt(at) {
     await this.editor.settled();
     const request = { ...this.requestAt(at), token: null };
     delete request.masked[at];
     const found = this.editor.chain === null ? null : await this.ask("step", request);
     if (!found) this.root.querySelector(".error:not([hidden])")?.scrollIntoView({ block: "nearest" });
-    const { more, ...first } = found ?? {};
-    return found && [first, ...more];
+    return found;
   }
 
-  async step() {
+  // Gives whether it can go on.
+  async step(isWanted) {
     const { tokens } = this;
-    const { length } = tokens;
-    const added = !this.hasEnded && await this.drawAt(length);
-    if (!added || tokens !== this.tokens || length !== tokens.length) return false;
-    tokens.push(...added);
+    await this.catchUp(); // Only the server can tell whether the text has ended.
+    const canGoOn = isWanted() && tokens === this.tokens && this.isDescribed && !this.hasEnded;
+    const token = canGoOn && await this.drawAt(tokens.length);
+    if (!token || tokens !== this.tokens) return false;
+    tokens.push(token);
     return !this.hasEnded;
   }
 
@@ -110,37 +121,55 @@ export class Lane {
   async explain() {
     const { at, tokens, page, editor } = this;
     const isWaiting = !page.isReady || tokens.slice(0, at + 1).some((token) => !("text" in token));
-    if (isWaiting) this.catchUp();
-    const request = { ...this.requestAt(at), word: this.word.value };
+    this.catchUp();
+    if (!page.isReady) showMessage(this.error, "");
+    const request = { ...this.requestAt(at), rest: this.ids.slice(at), word: this.word.value };
     this.charts.ariaBusy = true;
     const found = isWaiting || editor.chain === null ? null : await this.ask("explain", request);
     await this.bars.released();
     const data = editor.chain === null ? null : found;
     this.charts.ariaBusy = this.bars.list.inert = !data;
     if (data && editor.chain === request.chain) editor.showMistake(null);
-    this.hint.classList.toggle("mistake", Boolean(editor.mistake) && !data);
+    this.hint.classList.toggle("mistake", editor.hasMistake && !data);
     if (!data) {
       this.hint.textContent = editor.mistake?.message.split("\n")[0] ?? page.obstacle ?? (this.error.textContent || "Working…");
       return;
     }
     const isNext = request.token === undefined;
-    const avoided = tokens[at]?.avoided ?? [];
+    const side = data.funnel.find((stage) => stage.side)?.side ?? "";
+    editor.list.showSide(side);
+    request.tokens.concat(request.rest).forEach((_, position) => (tokens[position].inside = data.inside[position]));
+    this.drawText(page.difference);
     this.charts.querySelector("h2").textContent = isNext ? "Next token" : `Token ${at + 1}`;
-    this.hint.textContent = isNext
-      ? "Choose any token to write it."
-      : `${avoided.length ? wentBack(avoided) : ""} Choose another token to branch from here.`.trim();
+    this.hint.textContent = [
+      SIDES[side],
+      tokens[at]?.avoided?.length && !isNext && wentBack(tokens[at].avoided),
+      data.avoided.length && `The chain's first choice here leads to ${listed(data.avoided)}, so it draws again.`,
+      isNext ? "Choose any token to write it." : "Choose another token to branch from here.",
+    ].filter(Boolean).join(" ");
     this.answers.replaceChildren(...data.answers.map((answer) => element("p", {}, answer)));
-    this.bars.draw(data, request.token, (id) => {
-      if (tokens === this.tokens && id !== request.token) page.branch(this, [...tokens.slice(0, at), { id }]);
+    this.bars.draw(data, request.token, side === "forced", (id) => {
+      const token = { id, forced: side === "forced" && id === data.drawn };
+      if (tokens === this.tokens && id !== request.token) page.branch(this, [...tokens.slice(0, at), token]);
     });
     drawOverview(this.charts, data);
     if (this.root.isConnected) scaleBars(this.root.parentNode);
   }
 
+  // The address's text stands in for the tokens that the server has not described.
+  textAfter(known) {
+    const start = known.map(({ text }) => text).join("");
+    if (this.text && this.text.startsWith(start)) return this.text.slice(start.length);
+    const missing = this.tokens.length - known.length;
+    return missing > 1 ? ` [${missing} tokens]` : "…";
+  }
+
   drawText(difference) {
     const { tokens, at, page } = this;
     const opening = page.setup.prompt + (page.setup.chat ? "\n" : "");
-    if (!page.isTextForeign) this.box.draw({ opening, tokens, at, lookedAt: page.at, difference });
-    else this.box.drawPlain(opening, this.text || (tokens.length ? ` [${tokens.length} tokens]` : ""));
+    const known = page.isTextForeign ? [] : tokens.filter((token) => "text" in token);
+    const rest = known.length < tokens.length ? this.textAfter(known) : null;
+    this.box.draw({ opening, tokens: known, rest, at, lookedAt: page.at, difference });
+    for (const name of ["inside", "forced"]) this.root.querySelector(`.key.${name}`).hidden = !known.some((token) => token[name]);
   }
 }

@@ -1,10 +1,13 @@
 // The page: what the lanes share, and the controls above them.
 
 import { addressOf, readAddress } from "./address.js";
+import { showMessage } from "./dom.js";
 import { Lane } from "./lane.js";
-import { afterPause, ask, atMostEvery, watchServer } from "./server.js";
+import { afterPause, ask, atMostEvery, latest, watchServer } from "./server.js";
+import { listed } from "./text.js";
 
 const TOKENS_AT_A_TIME = 100;
+const PHRASES_SHOWN = 8;
 const FIELDS = ["prompt", "negative", "avoid", "seed"];
 const byId = (id) => document.getElementById(id);
 
@@ -15,6 +18,7 @@ class Page {
   at = null; // The position that the charts show, or null to follow the text.
   opening = {}; // The prompt that the text follows. The field is ahead of it during an edit.
   run = null; // The writing that is under way, with how many tokens it has `left`.
+  stepping = null; // The last step that was asked for. It can outlast the run that asked.
 
   constructor(catalogue) {
     this.catalogue = catalogue;
@@ -22,11 +26,14 @@ class Page {
     const promptPaused = afterPause(250, () => this.refresh());
     for (const id of ["prompt", "chat"]) {
       byId(id).oninput = () => {
+        byId("no-template").hidden = true;
         this.clear();
         promptPaused();
       };
     }
-    for (const id of ["negative", "avoid", "seed"]) byId(id).oninput = promptPaused;
+    for (const id of ["negative", "seed"]) byId(id).oninput = promptPaused;
+    this.readPhrases = latest(() => this.showPhrases());
+    byId("avoid").oninput = afterPause(250, this.readPhrases);
     byId("compare").onchange = ({ target }) => this.compare(target.checked);
     byId("write").onclick = () => (this.run ? this.stop() : this.write(TOKENS_AT_A_TIME));
     byId("step").onclick = () => (this.run ? this.run.left++ : this.write(1));
@@ -69,6 +76,7 @@ class Page {
     if (state === "failed") return "There is no model to chart.";
     if (this.isTextForeign) return "This text is another model's.";
     if (state === "loading") return "The charts appear when the model is ready.";
+    if (!byId("bad-phrases").hidden) return "The phrases to avoid need mending.";
     return this.hasSeed ? null : "The seed needs mending.";
   }
 
@@ -84,7 +92,7 @@ class Page {
 
   get comparison() {
     if (this.difference >= 0) return `The texts first differ at token ${this.difference + 1}`;
-    const broken = this.lanes.findIndex(({ editor }) => editor.mistake);
+    const broken = this.lanes.findIndex(({ editor }) => editor.hasMistake);
     if (broken >= 0) return `Chain ${"AB"[broken]} has a mistake, so it cannot write.`;
     const [shorter, longer] = this.lanes.map(({ tokens }) => tokens.length).sort((a, b) => a - b);
     if (shorter < longer) return `One text is ${longer - shorter} tokens longer. Rewrite compares them from the start.`;
@@ -101,6 +109,31 @@ class Page {
     Object.assign(this, { at, model });
     for (const lane of lanes) this.addLane(lane);
     this.stop();
+    this.readPhrases();
+  }
+
+  // How the server reads the list, so that no phrase is taken for another unseen.
+  async showPhrases() {
+    const { avoid } = this.setup;
+    const { phrases = [], message, isOutage } = avoid ? await ask("phrases", { avoid }).catch((error) => error) : {};
+    const more = phrases.length > PHRASES_SHOWN ? `, and ${phrases.length - PHRASES_SHOWN} more` : "";
+    byId("phrases").textContent = phrases.length ? `Avoiding ${listed(phrases.slice(0, PHRASES_SHOWN))}${more}.` : "";
+    showMessage(byId("bad-phrases"), isOutage ? "" : message);
+    this.refresh();
+  }
+
+  setNegative(text) {
+    byId("negative").value = text;
+    this.refresh();
+  }
+
+  // The box can be ticked by an address, or before the model has loaded.
+  offerChatTemplate() {
+    const isLacking = this.status.state === "ready" && !this.status.chats && !this.isTextForeign;
+    if (this.status.state === "ready") byId("chat").parentNode.hidden = isLacking;
+    if (this.status.chats) byId("no-template").hidden = true;
+    if (!isLacking || !byId("chat").checked) return;
+    byId("chat").checked = byId("no-template").hidden = false;
   }
 
   save() {
@@ -121,7 +154,7 @@ class Page {
     lane.root.ariaLabel = `Chain ${"AB"[this.lanes.length - 1]}`;
     byId("lanes").append(lane.root);
     lane.editor.load(source, engine);
-    lane.setTokens([...tokens], text);
+    lane.setTokens(structuredClone(tokens), text);
   }
 
   dropLanes(kept) {
@@ -151,6 +184,7 @@ class Page {
     lane.setTokens(tokens);
     this.at = null;
     this.stop();
+    lane.refresh();
   }
 
   look(position) {
@@ -176,9 +210,12 @@ class Page {
     this.run = run;
     this.at = null;
     for (const { box } of this.lanes) box.follows = true;
-    for (; run.left > 0 && this.run === run; run.left--) {
-      this.draw();
-      const goOn = await Promise.all(this.lanes.map((lane) => lane.step()));
+    const isWanted = () => this.run === run;
+    this.draw();
+    await this.stepping;
+    for (; run.left > 0 && isWanted(); run.left--) {
+      this.stepping = Promise.all(this.lanes.map((lane) => lane.step(isWanted)));
+      const goOn = await this.stepping;
       this.refresh();
       if (!goOn.includes(true)) break;
     }
@@ -191,7 +228,7 @@ class Page {
   }
 
   chainChanged(lane) {
-    const guided = this.lanes.some(({ editor }) => editor.list.stages.some(({ name }) => name === "Guidance"));
+    const guided = this.lanes.some(({ editor }) => editor.list.all.some(({ name }) => name === "Guidance"));
     byId("negative-field").hidden = !guided;
     this.draw();
     lane.refresh();
@@ -203,10 +240,14 @@ class Page {
   }
 
   draw() {
+    this.offerChatTemplate();
     const { difference, setup: { prompt, chat } } = this;
     this.opening = { prompt, chat };
     if (!this.hasText) this.model = this.serverModel ?? "";
-    for (const lane of this.lanes) lane.drawText(difference);
+    for (const lane of this.lanes) {
+      lane.drawText(difference);
+      lane.editor.dropStaleCopy();
+    }
     const isOver = this.lanes.every((lane) => lane.hasEnded);
     byId("write").textContent = this.run ? "Stop" : "Write";
     // Not disabled outright, or the keyboard's focus would be lost when a text ends.
@@ -227,10 +268,10 @@ class Page {
   showStatus(status, isNew) {
     this.status = status;
     this.serverModel = status.model ?? this.serverModel;
-    if (status.state === "ready") byId("chat").parentNode.hidden = !status.chats && !byId("chat").checked;
     if (!isNew) return;
     if (!this.isReady) this.run = null;
     if (status.state !== "down") {
+      this.readPhrases();
       for (const lane of this.lanes) {
         lane.error.hidden = true;
         lane.editor.readAgain();

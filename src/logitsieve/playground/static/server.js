@@ -45,21 +45,24 @@ export function watchServer(onStatus) {
 }
 
 // Calls made while `task` runs become one more run, so a dragged slider never builds a queue.
+// Each call's promise resolves when no run is left.
 export function latest(task) {
-  let running = false;
+  let running = null;
   let wanted = false;
-  return async () => {
-    wanted = true;
-    if (running) return;
-    running = true;
+  const runAll = async () => {
     try {
+      await null; // So that `running` is set before a task can call again.
       while (wanted) {
         wanted = false;
         await task();
       }
     } finally {
-      running = false;
+      running = null;
     }
+  };
+  return () => {
+    wanted = true;
+    return (running ??= runAll());
   };
 }
 

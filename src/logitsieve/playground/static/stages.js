@@ -1,32 +1,39 @@
-// The list of stages and their controls. A stage is { name, values }, and each value is chain text.
+// The list of stages and their controls. A stage is { name, values }. A value is chain text, or for
+// a side of a Between a list of stages. Positions count those too, as the server does.
 
 import { coloured, element, options } from "./dom.js";
-import { asChainText, faultOf, isUnfinished } from "./fields.js";
+import { FieldError, asChainText, asTyped, isUnfinished } from "./fields.js";
 
 export class StageList {
+  stages = [];
+  edited = null; // The stage that was changed last.
+  faults = new WeakMap(); // By stage and then by parameter, what was typed and why it is no value.
+
   constructor(list, catalogue, onChange) {
     this.list = list;
     this.kinds = new Map(catalogue.stages.map((kind) => [kind.name, kind]));
     this.onChange = onChange;
-    this.stages = [];
   }
 
-  text() {
-    return this.stages.map(({ name, values }) => {
-      const given = this.kinds.get(name).parameters
-        .filter((p) => values[p.name] !== p.default)
-        .map((p) => (p.positional ? values[p.name] : `${p.name}=${values[p.name]}`));
+  get all() {
+    return flattened(this.stages);
+  }
+
+  text(stages = this.stages) {
+    return stages.map(({ name, values }) => {
+      const given = this.kinds.get(name).parameters.flatMap((p) => {
+        const value = p.holds === "chain" ? this.text(values[p.name]) || p.default : values[p.name];
+        return value === p.default ? [] : p.positional ? value : `${p.name}=${value}`;
+      });
       return `${name}(${given.join(", ")})`;
     }).join(" | ");
   }
 
-  // A field that does not hold one value.
+  // A field that does not hold a value.
   mistake() {
-    for (const [stage, { name, values }] of this.stages.entries()) {
-      for (const parameter of this.kinds.get(name).parameters) {
-        const fault = faultOf(values[parameter.name], parameter.holds);
-        if (fault) return { message: `${name}: ${parameter.name} ${fault}`, stage };
-      }
+    for (const [position, stage] of this.all.entries()) {
+      const [fault] = this.faults.get(stage)?.values() ?? [];
+      if (fault) return { message: fault.message, stage: position };
     }
     return null;
   }
@@ -37,40 +44,71 @@ export class StageList {
   }
 
   cardAt(position) {
-    return this.list.children[position];
+    return this.list.querySelectorAll("li")[position];
   }
 
   showCaptions(stages) {
-    stages.forEach(({ caption }, position) => {
-      this.stages[position].caption = this.cardAt(position).querySelector(".caption").textContent = caption;
+    const { all } = this;
+    flattened(stages).forEach(({ caption }, position) => {
+      all[position].caption = this.cardAt(position).querySelector(".caption").textContent = caption;
     });
+  }
+
+  // The side that ran in the charts' draw.
+  showSide(side) {
+    this.list.dataset.side = side;
   }
 
   show(stages) {
     this.stages = stages;
-    this.list.replaceChildren(...stages.map((stage, position) => this.card(stage, position)));
+    this.list.replaceChildren(...this.cards(stages));
   }
 
-  add(name) {
+  // A side cannot hold a stage that has sides.
+  choices(isSide) {
+    const kinds = [...this.kinds.values()].filter((kind) => !isSide || kind.parameters.every((p) => p.holds !== "chain"));
+    return [...Map.groupBy(kinds, (kind) => kind.family)].map(([family, members]) =>
+      element("optgroup", { label: family[0].toUpperCase() + family.slice(1) }, ...options(members.map(({ name }) => [name, name]))));
+  }
+
+  add(name, siblings = this.stages) {
     const kind = this.kinds.get(name);
-    const values = Object.fromEntries(kind.parameters.map((p) => [p.name, p.start]));
-    this.rearrange(this.stages.toSpliced(kind.goes_first ? 0 : Infinity, 0, { name, values }));
+    const values = Object.fromEntries(kind.parameters.map((p) => [p.name, p.holds === "chain" ? [] : p.start]));
+    const stage = { name, values };
+    siblings.splice(kind.goes_first ? 0 : siblings.length, 0, stage);
+    this.edited = stage;
+    this.rearranged(siblings);
+    this.cardAt(this.all.indexOf(stage)).scrollIntoView({ block: "nearest" });
   }
 
-  rearrange(stages, position, action) {
-    this.show(stages);
-    this.list.children[position]?.querySelector(`[data-action=${action}]`).focus();
+  // The cards are made anew, so the focus goes to a stage's button, or else to its side's Add.
+  rearranged(siblings, stage, action) {
+    this.show(this.stages);
+    const side = [...this.list.querySelectorAll(".side")].find((node) => node.stages === siblings);
+    const card = this.cardAt(this.all.indexOf(stage));
+    (card?.querySelector(`[data-action=${action}]`) ?? side?.querySelector(":scope > .row button"))?.focus();
     this.onChange();
   }
 
-  move(from, to, action) {
-    if (!(to in this.stages)) return;
-    this.rearrange(this.stages.toSpliced(from, 1).toSpliced(to, 0, this.stages[from]), to, action);
+  move(siblings, from, to, action) {
+    if (!(to in siblings)) return;
+    siblings.splice(to, 0, ...siblings.splice(from, 1));
+    this.rearranged(siblings, siblings[to], action);
   }
 
-  card(stage, position) {
-    const kind = this.kinds.get(stage.name);
-    const last = this.stages.length - 1;
+  remove(siblings, index) {
+    siblings.splice(index, 1);
+    this.rearranged(siblings, siblings[index] ?? siblings.at(-1), "remove");
+  }
+
+  cards(siblings) {
+    const { all } = this;
+    return siblings.map((stage, index) => this.card(siblings, index, all.indexOf(stage)));
+  }
+
+  card(siblings, index, position) {
+    const stage = siblings[index];
+    const { summary, parameters } = this.kinds.get(stage.name);
     // An end's button is not disabled outright, or the keyboard's focus would be lost with it.
     const button = (action, sign, label, idle, act) => element("button", {
       type: "button", class: "icon", "data-action": action, title: label,
@@ -78,44 +116,66 @@ export class StageList {
       // The second click of a double one lands on the stage that has taken this one's place.
       onclick: ({ detail }) => detail < 2 && act(),
     }, sign);
-    const controls = (wanted) => kind.parameters
-      .filter((p) => (p.main || stage.values[p.name] !== p.default) === wanted)
-      .map((p) => this.control(stage, p));
-    const others = controls(false);
+    const { chain: sides = [], main = [], other = [] } = Object.groupBy(parameters, (p) => {
+      const isShown = p.main || stage.values[p.name] !== p.default || this.faults.get(stage)?.has(p.name);
+      return p.holds === "chain" ? "chain" : isShown ? "main" : "other";
+    });
     return element("li", { style: coloured(position) },
       element("div", { class: "title" },
-        element("strong", { title: kind.summary }, stage.name),
-        button("up", "↑", `Move ${stage.name} up`, position === 0, () => this.move(position, position - 1, "up")),
-        button("down", "↓", `Move ${stage.name} down`, position === last, () => this.move(position, position + 1, "down")),
-        button("remove", "×", `Remove ${stage.name}`, false, () =>
-          this.rearrange(this.stages.toSpliced(position, 1), Math.min(position, last - 1), "remove"))),
-      ...controls(true),
+        element("strong", { title: summary }, stage.name),
+        button("up", "↑", `Move ${stage.name} up`, index === 0, () => this.move(siblings, index, index - 1, "up")),
+        button("down", "↓", `Move ${stage.name} down`, index === siblings.length - 1, () => this.move(siblings, index, index + 1, "down")),
+        button("remove", "×", `Remove ${stage.name}`, false, () => this.remove(siblings, index))),
+      ...main.map((p) => this.control(stage, p)),
       element("small", { class: "caption" }, stage.caption ?? ""),
+      ...sides.map(({ name }) => this.side(name, stage.values[name])),
       element("details", {},
-        element("summary", {}, others.length ? "About and options" : "About"),
-        element("p", {}, kind.summary), ...others));
+        element("summary", {}, other.length ? "About and options" : "About"),
+        element("p", {}, summary), ...other.map((p) => this.control(stage, p))));
+  }
+
+  side(name, stages) {
+    const choice = element("select", { "aria-label": `Stage for ${name}` }, ...this.choices(true));
+    choice.value = "TopP";
+    const add = element("button", { type: "button", "aria-label": `Add ${name}`, onclick: () => this.add(choice.value, stages) }, "Add");
+    const node = element("div", { class: `side ${name}`, role: "group", "aria-label": name },
+      element("div", { class: "row" }, element("span", {}, name), choice, add),
+      element("ol", {}, ...this.cards(stages)));
+    return Object.assign(node, { stages });
   }
 
   control(stage, parameter) {
-    const { name, choices, slider, hint } = parameter;
+    const { name, choices, slider, hint, placeholder } = parameter;
     const label = `${stage.name} ${name}`;
+    if (!this.faults.has(stage)) this.faults.set(stage, new Map());
+    const faults = this.faults.get(stage);
     const field = choices
       ? element("select", { "aria-label": label }, ...options(choices.map((c) => [c, c.replaceAll("'", "")])))
-      : element("input", { "aria-label": label, title: hint, spellcheck: false, autocomplete: "off" });
-    const inputs = [field];
-    if (slider) inputs.unshift(element("input", { type: "range", "aria-label": label, ...slider }));
+      : element("input", { "aria-label": label, title: hint, placeholder, spellcheck: false, autocomplete: "off" });
+    const inputs = slider ? [element("input", { type: "range", "aria-label": label, ...slider }), field] : [field];
+    const shown = () => asTyped(stage.values[name], parameter);
     for (const input of inputs) {
-      input.value = stage.values[name];
+      input.value = input === field && faults.has(name) ? faults.get(name).typed : shown();
       input.oninput = input.onchange = ({ type }) => {
-        if (input.matches(":disabled") || (type === "input" && isUnfinished(input.value))) return;
-        const value = asChainText(input.value, parameter);
-        if (type === "change") input.value = value;
-        if (value === stage.values[name]) return;
-        stage.values[name] = value;
-        for (const other of inputs) if (other !== input) other.value = stage.values[name];
+        const typed = input.value;
+        if (input.matches(":disabled") || (type === "input" && isUnfinished(typed) && (typed || slider))) return;
+        const [before, hadFault] = [stage.values[name], faults.delete(name)];
+        try {
+          stage.values[name] = asChainText(typed, parameter);
+          for (const one of inputs) if (one !== input || (type === "change" && slider)) one.value = shown();
+        } catch (error) {
+          if (!(error instanceof FieldError)) throw error;
+          faults.set(name, { typed, message: `${stage.name}: ${name} ${error.message}` });
+        }
+        if (before === stage.values[name] && !hadFault && !faults.has(name)) return;
+        this.edited = stage;
         this.onChange();
       };
     }
     return element("div", { class: "control" }, element("span", {}, name), element("div", {}, ...inputs));
   }
+}
+
+function flattened(stages) {
+  return stages.flatMap((stage) => [stage, ...Object.values(stage.values).filter(Array.isArray).flatMap(flattened)]);
 }

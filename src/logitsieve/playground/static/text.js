@@ -30,35 +30,31 @@ export class TextBox {
     return fill(node, attributes);
   }
 
-  // `lookedAt` is the position that the user chose, or null.
-  draw({ opening, tokens, at, lookedAt, difference }) {
+  // `lookedAt` is the position that the user chose, or null. `rest` is any text that has no tokens yet.
+  draw({ opening, tokens, rest, at, lookedAt, difference }) {
     const hadFocus = this.box.contains(document.activeElement);
     const option = (position) =>
       ({ role: "option", "data-position": position, "aria-selected": position === at, tabindex: position === at ? 0 : -1 });
-    const texts = wholeCharacters(tokens.map(({ text = "…" }) => text));
-    const spans = tokens.map(({ surprise = 0, avoided = [] }, position) => this.span(position, {
+    const texts = wholeCharacters(tokens.map(({ text }) => text));
+    const spans = tokens.map(({ surprise, avoided = [], inside, forced }, position) => this.span(position, {
       ...option(position),
-      class: ["token", position === difference && "differs", avoided.length && "went-back"].filter(Boolean).join(" "),
-      title: `${surprise.toFixed(1)} bits of surprise${avoided.length ? `. ${wentBack(avoided)}` : ""}`,
+      class: ["token", position === difference && "differs", avoided.length && "went-back", inside && "inside", forced && "forced"]
+        .filter(Boolean).join(" "),
+      title: [`${surprise.toFixed(1)} bits of surprise.`, forced && "Between forced it.", avoided.length && wentBack(avoided)]
+        .filter(Boolean).join(" "),
       style: { "--surprise": Math.min(surprise / MOST_BITS, 1) },
     }, shown(texts[position])));
     const stop = tokens.at(-1)?.stop;
-    const end = stop
-      ? this.span("ending", { class: "ending" }, ENDINGS[stop])
-      : this.span("next", { ...option(tokens.length), class: "next" }, "next");
+    let end;
+    if (rest !== null) end = this.span("plain", { class: "plain" }, shown(rest));
+    else if (stop) end = this.span("ending", { class: "ending" }, ENDINGS[stop]);
+    else end = this.span("next", { ...option(tokens.length), class: "next" }, "next");
     setChildren(this.box, [this.span("prompt", { class: "prompt" }, visible(opening)), ...spans, end]);
     this.follows ||= lookedAt !== this.lookedAt;
     this.lookedAt = lookedAt;
     this.target = (lookedAt !== null && spans[at]) || end;
     this.reveal();
-    if (hadFocus && !this.box.contains(document.activeElement)) this.box.querySelector("[tabindex='0']").focus();
-  }
-
-  // For tokens that the server's model cannot read.
-  drawPlain(opening, text) {
-    const spans = [this.span("prompt", { class: "prompt" }, visible(opening)), this.span("plain", {}, shown(text))];
-    setChildren(this.box, spans);
-    this.target = null;
+    if (hadFocus && !this.box.contains(document.activeElement)) (this.box.querySelector("[tabindex='0']") ?? spans.at(-1))?.focus();
   }
 
   // Unlike `scrollIntoView`, this moves the box and leaves the page where it is.
@@ -71,8 +67,12 @@ export class TextBox {
   }
 }
 
+export function listed(phrases) {
+  return new Intl.ListFormat("en-GB").format(phrases.map((phrase) => `“${visible(phrase)}”`));
+}
+
 export function wentBack(avoided) {
-  return `The text went back to here, to avoid ${avoided.map((phrase) => `“${visible(phrase)}”`).join(" and ")}.`;
+  return `The text went back to here, to avoid ${listed(avoided)}.`;
 }
 
 function shown(text) {

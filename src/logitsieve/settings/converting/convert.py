@@ -3,12 +3,12 @@
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain, Stage, flattened
 from logitsieve.plan import ChainLike
-from logitsieve.plan.queries import between_in, one_side
+from logitsieve.plan.queries import UnresolvedTexts, between_in, needs_negative, one_side
 from logitsieve.settings.auditing.unknown_settings import UNSTATED_DO_SAMPLE, could_overturn
 from logitsieve.settings.converting.carrying import carried_over, own_values
 from logitsieve.settings.converting.equivalence import same_order, simplified, without_tie_rules
@@ -20,7 +20,7 @@ from logitsieve.settings.profile import Profile, family_of
 from logitsieve.settings.settings import Settings, build, changed, provenance
 from logitsieve.settings.writers import needs_a_request, write
 from logitsieve.stages.base import Feedback, is_builtin
-from logitsieve.stages.edit import Guidance
+from logitsieve.stages.edit import Ban, Guidance
 from logitsieve.stages.history import HistoryDependent
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
@@ -29,7 +29,7 @@ from logitsieve.support.pickling import public
 from logitsieve.support.terminal import visible
 from logitsieve.syntax import parse
 
-_NEGATIVE_PROMPTS = (
+NEGATIVE_PROMPTS = (
     "cfg_negative_prompt",
     "cfg_negative_prompt_file",
     "negative_prompt",
@@ -103,10 +103,23 @@ def convert(source: Settings | ChainLike, engine: str, *, nearest: bool = False)
     return Conversion(text if nearest or not differences else None, differences, notes)
 
 
+def nearest_to_chain(
+    chain: Chain, profile: Profile, negative_prompt: str = "", name: Callable[[Stage], str] = str
+) -> _Attempt:
+    """`name` gives a stage's text in a difference."""
+    field = native_name("negative_prompt", profile)
+    is_guided = bool(negative_prompt) and needs_negative(one_side(chain, "outside"))
+    carried = {field: negative_prompt} if is_guided and field and profile.can_state(field) else {}
+    result = _Target(profile, list(chain), (), carried, name).nearest()
+    if negative_prompt and needs_negative(chain) and not carried:
+        result.notes.append(f"these settings for {profile.name} do not hold the negative prompt")
+    return result
+
+
 def _nearest(source: Settings | ChainLike, profile: Profile) -> _Attempt:
     if not isinstance(source, Settings):
         chain = parse(source) if isinstance(source, str) else Chain([source])
-        return _Target(profile, list(chain), (), {}).nearest()
+        return nearest_to_chain(chain, profile)
     is_own = family_of(source.engine) == profile.family
     # Its own engine can take back the text that a tokenizer has turned into ids.
     given = changed(source, {}) if is_own else source
@@ -130,7 +143,7 @@ def _notes(source: Settings, profile: Profile, is_own: bool) -> Iterator[str]:
         fate = "copied, but" if native_name("seed", profile) else "not copied:"
         yield f"the seed is {fate} each engine has its own generator"
     is_guided = any(isinstance(step.stage, Guidance) for step in provenance(source).steps)
-    for name in filter(source.values.get, _NEGATIVE_PROMPTS):
+    for name in filter(source.values.get, NEGATIVE_PROMPTS):
         if is_guided and not native_name(name, profile):
             yield f"{name} is not carried over: give {profile.name} the negative prompt yourself"
     for finding in source.findings:
@@ -140,10 +153,15 @@ def _notes(source: Settings, profile: Profile, is_own: bool) -> Iterator[str]:
 
 class _Target:
     def __init__(
-        self, profile: Profile, stages: list[Stage], ends: tuple[int, ...], carried: dict[str, Any]
+        self,
+        profile: Profile,
+        stages: list[Stage],
+        ends: tuple[int, ...],
+        carried: dict[str, Any],
+        name: Callable[[Stage], str] = str,
     ) -> None:
         self._profile, self._ends, self._carried = profile, ends, carried
-        self._stages = stages
+        self._stages, self._name = stages, name
         self._wanted = list(map(_whole_windows, simplified(one_side(stages, "outside"))))
 
     def nearest(
@@ -208,8 +226,8 @@ class _Target:
         read_back = build(written, name, None, None)
         steps = [s for s in provenance(read_back).steps if s.settings[0] not in self._carried]
         got = simplified(_whole_windows(step.stage) for step in steps)
-        plain = ([without_tie_rules(stage) for stage in side] for side in (self._wanted, got))
-        differences = _differences(name, *plain)
+        ours, kept = ([without_tie_rules(stage) for stage in side] for side in (self._wanted, got))
+        differences = _differences(self._profile, ours, kept, self._name)
         notes = [str(f) for f in read_back.findings if f.topic == Topic.OUT_OF_RANGE]
         if not differences and Counter(self._wanted) != Counter(got):
             notes.append(f"{name} has its own rule for equal logits and exact boundaries")
@@ -245,7 +263,23 @@ def _whole_windows(stage: Stage) -> Stage:
     return stage
 
 
-def _differences(engine: str, wanted: list[Stage], got: list[Stage]) -> list[str]:
+def _why_not(stage: Stage, profile: Profile) -> str:
+    """What keeps a ban out of an engine that has a way to ban."""
+    if not isinstance(stage, Ban) or stage.until is not None or profile.knows("bad_words"):
+        return ""
+    takes_runs = profile.knows("bad_words_ids")
+    if not (takes_runs or profile.can_state("logit_bias")):
+        return ""
+    if UnresolvedTexts([stage]):
+        return ": it bans token ids, and resolve_text gives those of a word"
+    has_runs = any(isinstance(phrase, tuple) for phrase in stage.ids)
+    return ": it can ban only single tokens" if has_runs and not takes_runs else ""
+
+
+def _differences(
+    profile: Profile, wanted: list[Stage], got: list[Stage], name: Callable[[Stage], str]
+) -> list[str]:
+    engine = profile.name
     missing, extra = (
         list((Counter(wanted) - Counter(got)).elements()),
         list((Counter(got) - Counter(wanted)).elements()),
@@ -255,11 +289,14 @@ def _differences(engine: str, wanted: list[Stage], got: list[Stage]) -> list[str
         if twin := next((other for other in extra if type(other) is type(stage)), None):
             extra.remove(twin)
             standing_in[stage] = twin
-            differences.append(f"{stage} becomes {twin}")
+            differences.append(f"{name(stage)} becomes {name(twin)}{_why_not(stage, profile)}")
         else:
-            differences.append(f"{stage} cannot be expressed in {engine}")
-    differences += [f"{engine} adds {stage}" for stage in extra]
+            differences.append(
+                f"{name(stage)} cannot be expressed in {engine}{_why_not(stage, profile)}"
+            )
+    differences += [f"{engine} adds {name(stage)}" for stage in extra]
     kept = [standing_in.get(s, s) for s in wanted if s not in missing or s in standing_in]
     if not same_order(kept, [stage for stage in got if stage not in extra]):
-        differences.append(f"the order differs: {Chain(wanted)} becomes {Chain(got)}")
+        ours, theirs = (" | ".join(map(name, stages)) for stages in (wanted, got))
+        differences.append(f"the order differs: {ours} becomes {theirs}")
     return differences

@@ -135,7 +135,7 @@ def _values_for_ban(slot: Slot, ban: Ban, end_tokens: tuple[int, ...]) -> Values
     runs = [ids_of(item) for item in ban.ids if not isinstance(item, str)]
     single = [ids[0] for ids in runs if len(ids) == 1]
     all_single = len(single) == len(list(ban.ids))
-    if slot.setting == "logit_bias" and ban.until is None:
+    if slot.setting == "logit_bias" and ban.until is None and runs:
         return _biases(slot, ((ids, -math.inf) for ids in runs))
     if slot.stage is not Ban:
         return None
@@ -150,7 +150,7 @@ def _values_for_ban(slot: Slot, ban: Ban, end_tokens: tuple[int, ...]) -> Values
             return None if all_single or not runs else {slot.setting: runs}
         if slot.setting == "bad_words":
             words = [item for item in ban.ids if isinstance(item, str)]
-            return None if runs or ban.history != "generated" else {slot.setting: words}
+            return None if runs else {slot.setting: words}
         if all_single:
             return {slot.setting: single}
     return None
