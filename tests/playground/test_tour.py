@@ -3,7 +3,7 @@
 import re
 
 from playwright.sync_api import expect
-from tabs import button, step
+from tabs import step
 
 
 def test_a_slider_redraws_without_the_model(visit, model_runs):

@@ -27,7 +27,7 @@ def as_settings(
     notes = [f"not the same chain: {difference}" for difference in differences]
     notes += ["these settings do not hold the phrases to avoid"] * bool(export.phrases)
     if chain.has_words and not UnresolvedTexts(one for one in stages if type(one) in TOKEN_LISTS):
-        notes.append(f"the ids of words hold only for the tokenizer of {config.model}")
+        notes.append(f"any token ids here hold only for the tokenizer of {config.model}")
     return {"text": text, "notes": notes + others}
 
 

@@ -7,8 +7,8 @@ import { afterPause, ask, latest } from "./server.js";
 import { TextBox, listed, wentBack } from "./text.js";
 
 const SIDES = {
-  inside: "This draw is inside the span, so the inside chain runs.",
-  outside: "This draw is outside the span, so the outside chain runs.",
+  inside: "The inside chain runs here.",
+  outside: "The outside chain runs here.",
   forced: "The budget is spent, so Between forces this token.",
 };
 
@@ -138,8 +138,7 @@ export class Lane {
     const isNext = request.token === undefined;
     const side = data.funnel.find((stage) => stage.side)?.side ?? "";
     editor.list.showSide(side);
-    request.tokens.concat(request.rest).forEach((_, position) => (tokens[position].inside = data.inside[position]));
-    this.drawText(page.difference);
+    this.markSpans(tokens, data.inside);
     this.charts.querySelector("h2").textContent = isNext ? "Next token" : `Token ${at + 1}`;
     this.hint.textContent = [
       SIDES[side],
@@ -154,6 +153,13 @@ export class Lane {
     });
     drawOverview(this.charts, data);
     if (this.root.isConnected) scaleBars(this.root.parentNode);
+  }
+
+  // Which tokens are inside a span depends on the chain's markers as they are now.
+  markSpans(tokens, inside) {
+    const changed = tokens.filter((token, position) => position < inside.length && Boolean(token.inside) !== inside[position]);
+    for (const token of changed) token.inside = !token.inside;
+    if (changed.length) this.drawText(this.page.difference);
   }
 
   // The address's text stands in for the tokens that the server has not described.

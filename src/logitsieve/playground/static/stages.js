@@ -139,8 +139,9 @@ export class StageList {
     choice.value = "TopP";
     const add = element("button", { type: "button", "aria-label": `Add ${name}`, onclick: () => this.add(choice.value, stages) }, "Add");
     const node = element("div", { class: `side ${name}`, role: "group", "aria-label": name },
-      element("div", { class: "row" }, element("span", {}, name), choice, add),
-      element("ol", {}, ...this.cards(stages)));
+      element("span", {}, name),
+      element("ol", {}, ...this.cards(stages)),
+      element("div", { class: "row" }, choice, add));
     return Object.assign(node, { stages });
   }
 
