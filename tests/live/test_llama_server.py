@@ -429,7 +429,10 @@ def test_a_copy_from_the_playground(tmp_path, chain):
     written, export = PageChain(chain, (), model), ExportRequest(form=ENGINE)
     copied = as_settings(export, written, PlaygroundConfig("SmolLM2"))
     assert not [note for note in copied["notes"] if "not the same" in note]
+    # This build's server drops the flags' biases, so the page says what to send it.
+    (field,) = (note.partition("request: ")[2] for note in copied["notes"] if "request: " in note)
     with started(tmp_path, copied["text"]) as server:
         for text in (PETS, KEEPER):
-            assert_runs(server, written.runnable(), text)
-        assert distance(written.runnable()[1:], PETS, their_probs(server, PETS)) > 5e-3
+            assert_runs(server, written.runnable(), text, json.loads(f"{{{field}}}"))
+        assert_runs(server, written.runnable()[1:], PETS)
+        assert distance(written.runnable(), PETS, their_probs(server, PETS)) > 5e-3

@@ -80,7 +80,7 @@ class PageChain:
 
     def cards(self) -> list[dict[str, Any]]:
         """Each stage's values as chain text, even if they are out of range. A side is a list."""
-        texts = self._model and MeteredTokenizer(self._model.texts)
+        texts = MeteredTokenizer(self._model.texts) if self._model else None
         return [self._card(one, texts) for one in self._calls]
 
     def _built(self, calls: list[StageCall], finish: Callable[[Stage], Stage | Chain]) -> Chain:

@@ -42,7 +42,7 @@ def write(profile: Profile, values: Mapping[str, Any]) -> str:
     if profile.family == "ollama":
         return "\n".join(f"PARAMETER {name} {value}" for name, value in values.items())
     signature = {name: value for name, value in profile.signature.items() if name not in values}
-    fields = (f"  {_field(profile, *pair)}" for pair in {**values, **signature}.items())
+    fields = (f"  {request_field(profile, *pair)}" for pair in {**values, **signature}.items())
     return "{\n" + ",\n".join(fields) + "\n}"
 
 
@@ -88,11 +88,11 @@ def _argument(profile: Profile, name: str, value: Any, spelling: Spelling) -> st
         value = None if value == [] and profile.family == "transformers" else value
         line = f'"{alias or name}": {value!r}' if parent_key else f"{alias or name}={value!r}"
     else:
-        line = _field(profile, name, value, alias)
+        line = request_field(profile, name, value, alias)
     return f"{line}  (inside {parent_key})" if parent_key else line
 
 
-def _field(profile: Profile, name: str, value: Any, alias: str | None = None) -> str:
+def request_field(profile: Profile, name: str, value: Any, alias: str | None = None) -> str:
     if name == "logit_bias" and profile.family in _PROGRAMS:
         value = [
             [token if isinstance(token, str) else token[-1], amount > -math.inf and amount]

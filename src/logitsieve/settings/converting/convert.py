@@ -18,7 +18,7 @@ from logitsieve.settings.findings import Finding, Topic, unread_in
 from logitsieve.settings.loading import read_source
 from logitsieve.settings.profile import Profile, family_of
 from logitsieve.settings.settings import Settings, build, changed, provenance
-from logitsieve.settings.writers import needs_a_request, write
+from logitsieve.settings.writers import needs_a_request, request_field, write
 from logitsieve.stages.base import Feedback, is_builtin
 from logitsieve.stages.edit import Ban, Guidance
 from logitsieve.stages.history import HistoryDependent
@@ -235,6 +235,12 @@ class _Target:
             notes.append(f"a window of {WHOLE_CONTEXT} stands for the whole context")
         if needs_a_request(self._profile, values):
             notes.append("llama.cpp has no flags for all this, so it is a request for llama-server")
+        elif self._profile.family == "llama.cpp" and values.get("logit_bias"):
+            field = request_field(self._profile, "logit_bias", values["logit_bias"])
+            notes.append(
+                "llama-server b9222 ignores --logit-bias, though llama-cli obeys it. Send a server "
+                f"this with each request: {field}"
+            )
         theirs = [finding for finding in read_back.findings if finding.topic == Topic.LEFT_OUT]
         return _Attempt(text, differences + self._beside_the_chain(left_out, theirs), notes)
 
