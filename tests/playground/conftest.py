@@ -10,6 +10,7 @@ import pytest
 import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
+from logitsieve.generation.model import LoadOptions
 from logitsieve.playground.app import make_app
 from logitsieve.playground.config import PlaygroundConfig
 from logitsieve.playground.loading import ModelLoader
@@ -23,7 +24,7 @@ class Server:
 
     def __init__(self, model, port=0, **options):
         config = PlaygroundConfig(
-            model, "cpu", chain="Ban([0]) | TopK(5) | Temperature(0.8)", **options
+            model, LoadOptions("cpu"), chain="Ban([0]) | TopK(5) | Temperature(0.8)", **options
         )
         self.loader, listener = (
             ModelLoader(config, print),

@@ -96,9 +96,14 @@ class ChosenChain:
         self.shown, self.origin = models_chain(model, is_chat)
         return model.texts.resolve(self.shown)
 
+    def whole(self, model: LoadedModel) -> Chain:
+        """As it is shown, with any `Between` for the reasoning."""
+        return with_thinking(model, self.shown, self.thinking)
+
     def described(self, model: LoadedModel) -> str:
-        chain = with_thinking(model, self.shown, self.thinking)
-        return f"chain: {chain or '(empty)'}" + f"\nfrom: {self.origin}" * bool(self.origin)
+        return f"chain: {self.whole(model) or '(empty)'}" + f"\nfrom: {self.origin}" * bool(
+            self.origin
+        )
 
     def with_ids(
         self, texts: TokenTexts | None, model: str | None, end_tokens: list[int] | None = None

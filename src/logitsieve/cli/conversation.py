@@ -11,17 +11,16 @@ from typing import NamedTuple
 from logitsieve.chain import Chain
 from logitsieve.cli import options
 from logitsieve.cli.chosen_chain import ChosenChain
-from logitsieve.cli.generate import print_reply
+from logitsieve.cli.generate import explained, print_reply
 from logitsieve.cli.output import say
 from logitsieve.explaining import tables
-from logitsieve.explaining.explanation import rename_stages
 from logitsieve.explaining.words import WordReport
 from logitsieve.generation.loop import GenerationLoop
 from logitsieve.generation.messages import ChatOptions
 from logitsieve.generation.model import LoadedModel, TooLongError
 from logitsieve.generation.request import GenerationRequest
 from logitsieve.generation.runner import KVCaches
-from logitsieve.plan.queries import needs_negative, stage_names
+from logitsieve.plan.queries import needs_negative
 from logitsieve.syntax import closest, parse
 
 COMMANDS = {
@@ -49,6 +48,7 @@ class _Turn(NamedTuple):
     message: str
     reply: GenerationLoop
     choices: _Choices
+    shown: Chain
 
 
 class Conversation:
@@ -120,15 +120,15 @@ class Conversation:
             request = self._request_for(earlier, message, lane, self._choices, "conversation")
         except TooLongError as error:
             raise ValueError(f"{error}. /undo and /clear make room") from None
-        loop = GenerationLoop(request, self._caches)
+        loop, shown = GenerationLoop(request, self._caches), self._chosen.whole(self._model)
         try:
             with _catching_ctrl_c() as stop:
                 while not stop.is_set() and loop.runner.prefill_chunk():
                     pass
-                print_reply(loop, self._explain, stop)
+                print_reply(loop, shown if self._explain else None, stop)
         finally:
             if loop.finish_reason or loop.text:
-                self._turns = [*earlier, _Turn(message, loop, self._choices)]
+                self._turns = [*earlier, _Turn(message, loop, self._choices, shown)]
         if not loop.finish_reason:
             say(
                 "stopped" if loop.text else "stopped before the reply began, so nothing has changed"
@@ -190,10 +190,8 @@ class Conversation:
         start, pieces, model = starts[nth - 1], reply.output.detokenizer, reply.request.model
         stop = bisect.bisect_left(pieces.lengths, start + len(word), hi=reply.count)
         positions = range(pieces.token_at(start), stop)
-        draws = [reply.sampler.explain(position, model.tokenizer) for position in positions]
+        draws = [explained(reply, position, self._last().shown) for position in positions]
         for position, draw in zip(positions, draws, strict=True):
-            if reply.request.chain is self._request.chain:
-                rename_stages(draw, stage_names(self._shown))
             before = reply.text[: pieces.lengths[position]]
             where = f"after {tables.quoted(before[-40:])}" if before else "at the start"
             gap = "\n" * (position > positions.start)

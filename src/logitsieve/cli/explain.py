@@ -82,7 +82,7 @@ def explain(
             prompts.append(loaded.encode(against, "negative prompt"))
     rows = _model_rows(loaded, prompts) if loaded else lambda _: {"logits": row}
     texts = None if tokenizer is None else TokenTexts(tokenizer)
-    stages = chosen.with_ids(texts, (loaded.path or model) if logits is None else None)
+    stages = chosen.with_ids(texts, (loaded.path or model) if loaded else None)
 
     @functools.cache
     def explain_after(start: Spelling) -> Explanation:

@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
+from logitsieve.chain import Chain
 from logitsieve.cli import constraints, options
 from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.output import say, say_dimmed
+from logitsieve.explaining import Explanation
+from logitsieve.explaining.explanation import rename_stages
 from logitsieve.generation.loading import open_model
 from logitsieve.generation.loop import GenerationLoop
 from logitsieve.generation.messages import ChatOptions
 from logitsieve.generation.model import LoadOptions
 from logitsieve.generation.request import load_kernels, make_request
+from logitsieve.plan.queries import stage_names
 from logitsieve.support.terminal import inert
 
 DEFAULT_PROMPT = "Write a short paragraph about a lighthouse."
@@ -80,7 +84,7 @@ def generate(
     if max_tokens:
         load_kernels(loaded)
     loop, started = GenerationLoop(request), time.perf_counter()
-    print_reply(loop, explain)
+    print_reply(loop, chosen.whole(loaded) if explain else None)
     elapsed = time.perf_counter() - started
     if count := len(loop.sampler.tokens):
         say(
@@ -89,10 +93,22 @@ def generate(
         )
 
 
-def print_reply(loop: GenerationLoop, explain: bool, stop: threading.Event | None = None) -> None:
-    """Print the answer as it comes, and the reasoning on stderr, until it ends or `stop` is set."""
-    if explain:
-        loop.on_draw = lambda at: say(f"\n{loop.sampler.explain(at, loop.request.model.tokenizer)}")
+def explained(loop: GenerationLoop, position: int, shown: Chain) -> Explanation:
+    """`shown` is the chain with words for its ids."""
+    report = loop.sampler.explain(position, loop.request.model.tokenizer)
+    rename_stages(report, stage_names(shown))
+    return report
+
+
+def print_reply(
+    loop: GenerationLoop, explain: Chain | None, stop: threading.Event | None = None
+) -> None:
+    """Print the answer as it comes, and the reasoning on stderr, until it ends or `stop` is set.
+
+    Each step is explained if `explain` is given, as the chain that the user wrote.
+    """
+    if explain is not None:
+        loop.on_draw = lambda at: say(f"\n{explained(loop, at, explain)}")
     shown, is_thinking = 0, False
     while not (loop.finish_reason or (stop and stop.is_set())):
         piece = loop.step()

@@ -9,9 +9,10 @@ import typer
 from logitsieve.cli import options
 from logitsieve.cli.output import say
 from logitsieve.cli.serve import HOST, address_of, listening
-from logitsieve.generation.chains import DEFAULT_CHAIN
+from logitsieve.generation.chains import DEFAULT_CHAIN, ThinkingOptions
 from logitsieve.generation.model import LoadOptions
 from logitsieve.support.extras import require
+from logitsieve.syntax import parse
 
 
 def play(
@@ -23,6 +24,9 @@ def play(
     context_size: options.ContextSize = None,
     gpu_layers: options.GpuLayers = None,
     threads: options.Threads = None,
+    thinking: options.Thinking = None,
+    thinking_chain: options.ThinkingChain = None,
+    thinking_budget: options.ThinkingBudget = None,
     plugins: options.Plugins = None,
 ) -> None:
     """See what a chain does to a live model, on a local page."""
@@ -33,7 +37,9 @@ def play(
 
     stages = options.load_plugins(plugins)
     loading = LoadOptions(device, dtype, context_size, gpu_layers, threads)
-    config = PlaygroundConfig(model, loading, plugins or (), stages, DEFAULT_CHAIN)
+    inside = None if thinking_chain is None else parse(thinking_chain, stages)
+    mode, between = options.read_thinking(thinking), ThinkingOptions(inside, thinking_budget)
+    config = PlaygroundConfig(model, loading, plugins or (), stages, DEFAULT_CHAIN, mode, between)
     loader = ModelLoader(config, say)
     server_config = uvicorn.Config(make_app(config, loader), log_level="warning", ws="none")
     with listening(HOST, port) as listener:

@@ -119,7 +119,7 @@ class ChatTemplate:
         if continued is None:
             return self._text(messages, variables)
         start, end = (self.format and self.format.markers) or ("\0", "")
-        content, reasoning = continued["content"], continued.get(REASONING_KEYS[0], "")
+        content, reasoning = str(continued["content"]), str(continued.get(REASONING_KEYS[0], ""))
         if not content or (content.lstrip().startswith(start) and end not in content):
             # It stops in mid-thought, and a template would close the span.
             if not end:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitsieve.chain import Stage
+from logitsieve.generation.chains import ThinkingOptions
 from logitsieve.generation.model import LoadOptions
 
 
@@ -15,4 +16,6 @@ class PlaygroundConfig:
     plugins: Sequence[Path] = ()
     stages: Sequence[type[Stage]] = ()
     chain: str = ""
-    """The one that a new page starts with."""
+    """The one that a new page starts with, unless the model has settings of its own."""
+    thinking: bool | str | None = None
+    thinking_options: ThinkingOptions = ThinkingOptions()  # noqa: RUF009

@@ -72,6 +72,7 @@ def _as_python(chain: Chain, export: ExportRequest, config: PlaygroundConfig, le
     options = {
         "seed": export.seed,
         "max_tokens": length or None,
+        "thinking": repr(config.thinking) if export.chat and config.thinking is not None else None,
         "avoid": repr(export.phrases) if export.phrases else None,
         "negative_prompt": prompt(export.negative) if needs_negative(chain) else None,
     }
@@ -100,6 +101,8 @@ def _as_command(chain: Chain, export: ExportRequest, config: PlaygroundConfig, l
         words += [] if value is None else [f"--{name.replace('_', '-')}", str(value)]
     words += ["--chain", str(chain), "--seed", str(export.seed)]
     words += ["--max-tokens", str(length)] if length else []
+    if export.chat and config.thinking is not None:
+        words += ["--thinking", str(config.thinking).lower()]
     words += [] if export.chat else ["--no-chat-template"]
     words += ["--negative-prompt", export.negative] if needs_negative(chain) else []
     for flag, values in (("--avoid", export.phrases), ("--plugin", config.plugins)):

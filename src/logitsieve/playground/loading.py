@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from logitsieve.generation.chains import models_chain, with_thinking
 from logitsieve.generation.loading import open_model
 from logitsieve.generation.model import LoadedModel
 from logitsieve.playground.config import PlaygroundConfig
 from logitsieve.playground.messages import NotReadyError
 from logitsieve.playground.stepper import TextStepper
+from logitsieve.syntax import parse
 
 
 class ModelLoader(threading.Thread):
@@ -18,6 +20,7 @@ class ModelLoader(threading.Thread):
         self._config, self._say = config, say
         self._stepper: TextStepper | None = None
         self._status = "loading", "Loading the model"
+        self._start: dict[str, str] | None = None
         self._run = secrets.token_hex(8)
         """By this, a page notices that the server has been started again."""
 
@@ -25,7 +28,8 @@ class ModelLoader(threading.Thread):
         try:
             model = open_model(self._config.model, self._config.loading)
             self._status = "loading", "Preparing the sampler"
-            self._stepper = TextStepper(model, self._config.stages)
+            self._start = self._starting_chain(model)
+            self._stepper = TextStepper(model, self._config.stages, self._config.thinking)
         except Exception as error:  # Whatever it is, the page must not wait for ever.
             self._status = "failed", str(error) or type(error).__name__
             self._say(f"error: {self._status[1]}")
@@ -33,10 +37,18 @@ class ModelLoader(threading.Thread):
             self._status = "ready", f"{model.vocabulary:,} tokens"
             self._say(f"{self._config.model} is ready")
 
+    def _starting_chain(self, model: LoadedModel) -> dict[str, str] | None:
+        """That of a new page, if it is not the usual one."""
+        config = self._config
+        chain, origin = models_chain(model, is_chat=True, default=config.chain)
+        chain = with_thinking(model, chain, config.thinking_options)
+        is_usual = chain == parse(config.chain, config.stages)
+        return None if is_usual else {"chain": str(chain), "origin": origin}
+
     def status(self) -> dict[str, Any]:
         state, message = self._status
         chats = self._stepper is None or self._stepper.model.has_chat_template
-        about = {"model": self._config.model, "run": self._run}
+        about = {"model": self._config.model, "run": self._run, "start": self._start}
         return about | {"state": state, "message": message, "chats": chats}
 
     @property

@@ -20,9 +20,10 @@ from logitsieve.explaining.tables import quoted
 from logitsieve.explaining.words import Spelling, follow, spellings_after
 from logitsieve.generation.detokenizer import Detokenizer
 from logitsieve.generation.loop import GenerationLoop, NoTokenError, UnavoidablePhraseError
+from logitsieve.generation.messages import ChatOptions
 from logitsieve.generation.model import LoadedModel
 from logitsieve.generation.phrases import avoided_phrases
-from logitsieve.generation.request import GenerationRequest
+from logitsieve.generation.request import GenerationRequest, encode_prompt
 from logitsieve.plan import plan_for
 from logitsieve.playground.chains import PageChain
 from logitsieve.playground.charts import charts_of
@@ -37,7 +38,7 @@ from logitsieve.playground.messages import (
     TextError,
 )
 from logitsieve.sampling import logprobs, sample
-from logitsieve.stages.control import FORCED, OUTSIDE
+from logitsieve.stages.control import FORCED, OUTSIDE, Between
 
 _CONTEXT = 8  # Tokens before one, which its text can depend on.
 _MOST_DRAWS = 400
@@ -57,7 +58,15 @@ class _NamedLoop(NamedTuple):
 
 
 class TextStepper:
-    def __init__(self, model: LoadedModel, stages: Sequence[type[Stage]] = ()) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        stages: Sequence[type[Stage]] = (),
+        thinking: bool | str | None = None,
+    ) -> None:
+        self._options, self._start = ChatOptions(thinking), None
+        if thinking is not None:
+            self._start = model.encode_chat([{"role": "user", "content": "a"}], self._options)[1]
         self.model, self._stages, self._rows = model, stages, LogitsCache(model)
         self._encode = functools.lru_cache(16)(self._encode_prompt)
         self._loops, self._lock = LRUCache[Any, _NamedLoop](8), threading.Lock()
@@ -186,7 +195,8 @@ class TextStepper:
         if chat and not self.model.has_chat_template:
             raise TextError("this model has no chat template, so it can only continue the prompt")
         try:
-            ids = self.model.encode(self.model.as_prompt(text, chat), name)
+            options = self._options if chat else ChatOptions()
+            ids, _ = encode_prompt(self.model, self.model.as_prompt(text, chat), options, name)
         except ValueError as error:
             raise TextError(str(error)) from None
         if len(ids) > MAX_PROMPT_TOKENS:
@@ -228,7 +238,12 @@ class TextStepper:
             return [self._rows.after(prompt, tuple(tokens)) for prompt in prompts]
 
         request = GenerationRequest(
-            self.model, list(map(list, prompts)), chain, page.seed, is_chat=page.chat
+            self.model,
+            list(map(list, prompts)),
+            chain,
+            page.seed,
+            is_chat=page.chat,
+            start=self._start,
         )
         request = replace(request, max_tokens=max_tokens, phrases=avoided_phrases(page.phrases))
         return _NamedLoop(GenerationLoop(request, rows=rows), written.names())
@@ -275,9 +290,15 @@ def _phrase_made_by(word: Spelling, loop: GenerationLoop, page: StepRequest) -> 
 
 
 def _branches(request: GenerationRequest, tokens: Ids) -> list[int]:
-    """Which branch of the chain's `Between` runs at each of these tokens, and after the last."""
-    plan = plan_for(request.chain)
+    """Which branch of the chain's `Between` runs at each of these tokens, and after the last.
+
+    A chain without one is taken to have one at the markers of the model's reasoning.
+    """
+    plan, markers = plan_for(request.chain), request.format and request.format.markers
+    if plan.between is None and markers:
+        request = replace(request, chain=request.model.texts.resolve(Between(*markers)))
+        plan = plan_for(request.chain)
     if plan.between is None:
         return [OUTSIDE] * (len(tokens) + 1)
-    tracker, prompt, text = plan.tracker(), np.array(request.prompts[0]), np.array(tokens, np.int64)
+    tracker, prompt, text = plan.tracker(), np.array(request.history), np.array(tokens, np.int64)
     return [tracker.branch(prompt, text[:count]) for count in range(len(tokens) + 1)]

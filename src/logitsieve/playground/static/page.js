@@ -22,6 +22,7 @@ class Page {
 
   constructor(catalogue) {
     this.catalogue = catalogue;
+    this.isUnstarted = !new URLSearchParams(location.hash.slice(1)).has("chain");
     this.saveSoon = atMostEvery(300, () => this.save());
     const promptPaused = afterPause(250, () => this.refresh());
     for (const id of ["prompt", "chat"]) {
@@ -134,6 +135,15 @@ class Page {
     if (this.status.chats) byId("no-template").hidden = true;
     if (!isLacking || !byId("chat").checked) return;
     byId("chat").checked = byId("no-template").hidden = false;
+  }
+
+  // The model's own settings are known only once it has loaded. They never replace an edit.
+  takeStartingChain() {
+    const { start } = this.status;
+    for (const { editor, tokens } of start && this.isUnstarted ? this.lanes : []) {
+      if (editor.source.value === this.catalogue.chain && !tokens.length) editor.load(start.chain, "");
+    }
+    this.isUnstarted = false;
   }
 
   save() {
@@ -253,6 +263,9 @@ class Page {
     // Not disabled outright, or the keyboard's focus would be lost when a text ends.
     byId("write").ariaDisabled = byId("step").ariaDisabled = !this.run && (!this.isReady || isOver);
     byId("rewrite").disabled = !this.isReady;
+    const { start } = this.status;
+    const isAtStart = this.lanes.some(({ editor }) => editor.source.value === start?.chain);
+    showMessage(byId("origin"), isAtStart ? `The settings are from ${start.origin}.` : "");
     byId("bad-seed").hidden = this.hasSeed;
     byId("difference").hidden = this.lanes.length < 2;
     Object.assign(byId("difference").firstChild, { disabled: difference < 0, textContent: this.comparison });
@@ -270,6 +283,7 @@ class Page {
     this.serverModel = status.model ?? this.serverModel;
     if (!isNew) return;
     if (!this.isReady) this.run = null;
+    if (status.state === "ready") this.takeStartingChain();
     if (status.state !== "down") {
       this.readPhrases();
       for (const lane of this.lanes) {
