@@ -1,7 +1,8 @@
-"""Usage: python -m benchmarks.gpu [BATCH ...]. Prints Markdown.
+"""Usage: python -m benchmarks.gpu [BATCH | head ...]. Prints Markdown.
 
 From logits to tokens: one read, torch, FlashInfer if it is installed, and logitsieve. Each side's
-output is checked before it is timed, and any failure ends the run.
+output is checked before it is timed, and any failure ends the run. `head` is the comparison in
+heads.py, of scoring from hidden states.
 
 The targets are twice FlashInfer's speed, and at most 2 reads at batch size 256 for temperature,
 top-k, top-p and min-p.
@@ -20,6 +21,7 @@ import torch
 import triton
 
 import logitsieve as ls
+from benchmarks import heads
 from benchmarks.gpu_peers import CASES, Case
 from benchmarks.stored import stored_rows
 from benchmarks.timing import table
@@ -147,7 +149,8 @@ def lines(peer: Any, rows: torch.Tensor, batch: int) -> Iterator[list[object]]:
         yield [*cells, f"{scratch_share(sides['logitsieve'][0][0], buffers[0]):.1%}"]
 
 
-def main(batches: list[int]) -> None:
+def main(words: list[str]) -> None:
+    batches = [int(word) for word in words if word != "head"]
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU, so there is nothing to measure")
     peer = importlib.import_module("flashinfer") if importlib.util.find_spec("flashinfer") else None
@@ -160,7 +163,9 @@ def main(batches: list[int]) -> None:
     rows = torch.from_numpy(stored_rows()).cuda()
     for dtype, batch in itertools.product((torch.bfloat16, torch.float32), batches):
         table(f"{dtype}, batch {batch}", header, lines(peer, rows.to(dtype), batch))
+    if "head" in words:
+        heads.on_a_gpu()
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]] or [1, 32, 256])
+    main(sys.argv[1:] or ["1", "32", "256", "head"])

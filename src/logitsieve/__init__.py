@@ -11,7 +11,7 @@ from logitsieve.explaining import Explanation, explain
 from logitsieve.prepared import PreparedBatch
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import draw, logprobs, probs, sample
-from logitsieve.scoring import Scored, score
+from logitsieve.scoring import Head, Scored, score
 from logitsieve.speculative import Verified, verify
 from logitsieve.stages.base import STAGES as _STAGES
 from logitsieve.stages.control import *
@@ -36,10 +36,10 @@ if _TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Audit", "Bias", "Chain", "Context", "Conversion", "Cut", "Draw", "Explanation", "Model",
-    "PreparedBatch", "Reply", "Sampler", "Scored", "Settings", "Stage", "Verified", "audit",
-    "classic", "convert", "draw", "explain", "generate", "load_model", "load_settings", "logprobs",
-    "parse", "parse_settings", "probs", "resolve_text", "sample", "score", "verify",
+    "Audit", "Bias", "Chain", "Context", "Conversion", "Cut", "Draw", "Explanation", "Head",
+    "Model", "PreparedBatch", "Reply", "Sampler", "Scored", "Settings", "Stage", "Verified",
+    "audit", "classic", "convert", "draw", "explain", "generate", "load_model", "load_settings",
+    "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample", "score", "verify",
 ]  # fmt: skip
 
 # Type checkers know the stages by the imports above. A new one is public without being listed.

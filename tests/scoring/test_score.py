@@ -35,6 +35,10 @@ def rollout(logits, chain, negative=None, **given):
     return draws, np.reshape(rows, (-1, logits.shape[-1]))
 
 
+def floats_of(scored):
+    return scored.logprob, scored.raw_logprob, scored.entropy
+
+
 def entropy_of(rows):
     return -(np.exp(rows) * np.nan_to_num(rows, neginf=0)).sum(-1)
 
@@ -136,7 +140,7 @@ def test_gradcheck(chain, with_kept):
     kept = [[one.kept for one in row] for row in draws] if with_kept else None
 
     def scored(x):
-        return tuple(vars(ls.score(x, tokens, chain, kept=kept, prompt=prompt)).values())
+        return floats_of(ls.score(x, tokens, chain, kept=kept, prompt=prompt))
 
     assert torch.autograd.gradcheck(scored, logits.requires_grad_())
 
@@ -149,9 +153,7 @@ def test_the_gradient_is_plain_torchs(dtype, with_kept, backend):
     logits, weights = whole[:, :-1], torch.randn(3, 2, 3, generator=generator)
     drawn = ls.draw(logits.detach(), chain, seed=1, kept=True)
     kept = [drawn.kept[:3], drawn.kept[3:]] if with_kept else None
-    ours = torch.stack(
-        [*vars(ls.score(logits, drawn.token, chain, kept=kept, backend=backend)).values()]
-    )
+    ours = torch.stack(floats_of(ls.score(logits, drawn.token, chain, kept=kept, backend=backend)))
 
     removed, tokens = ls.probs(logits.detach(), chain) == 0, drawn.token[..., None]
     table = (logits.float() / 0.7).masked_fill(removed, -math.inf).log_softmax(-1)
@@ -170,7 +172,7 @@ def test_nothing_but_the_gradient_is_as_large_as_the_logits(kept):
     # The profiler also sees what an operation allocates for itself.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         found = ls.score(logits, [0] * 512, "Temperature(2) | TopK(9)", kept=kept)
-        sum(vars(found).values()).sum().backward()
+        sum(floats_of(found)).sum().backward()
     largest = max(event.nbytes() for event in profile.kineto_results.events())
     assert 0 < largest < logits.grad.nbytes / 40  # The gradient itself is allocated by NumPy.
 
@@ -289,7 +291,7 @@ def test_the_logits_are_freed_when_autograd_would_free_them(
         logits, negative = weights * 2, torch.zeros(2, 2, V)
         held.extend(weakref.ref(one.untyped_storage()) for one in (logits, negative))
         given = {"kept": kept, "mask": mask, "negative": negative, "backend": backend}
-        return sum(vars(ls.score(logits, tokens, chain, **given)).values()).clamp(min=-99).sum()
+        return sum(floats_of(ls.score(logits, tokens, chain, **given))).clamp(min=-99).sum()
 
     def are_alive():
         if backend == "gpu":

@@ -52,5 +52,6 @@ def penalty_slopes(plan: Plan, row: Floats, ids: Ids, context: Context, state: S
             signs = np.zeros(len(row))
             signs[ids] = np.where(row[ids] > 0, 1.0, -1.0)
             slopes *= np.abs(stage.apply(signs, context)[ids])
-        row = np.array(stage.apply(row, context))
+        if has_repetition_penalty(stages):
+            row = np.array(stage.apply(row, context))
     return slopes

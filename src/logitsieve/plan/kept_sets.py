@@ -1,11 +1,14 @@
 """The plan that scores a rollout, in which the rollout's kept sets replace the chain's cuts."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from logitsieve.chain import Ids
+from numpy.typing import NDArray
+
 from logitsieve.plan.gradients import has_repetition_penalty, temperatures
 from logitsieve.plan.lowering import PlannedStage, Role
 from logitsieve.plan.plan import Plan, are_moderate
+from logitsieve.plan.renumbering import required_ids
 from logitsieve.stages.edit import Allow
 
 
@@ -27,11 +30,12 @@ class KeptPlan:
         )
         self.plan, self._cut_index = whole.with_stages(before + after), len(before)
         self.may_cut_first = all(one.role == Role.POINTWISE and one.slot < 0 for one in before)
-        """Whether cutting before the first stage gives the same."""
+        """Whether cutting before the first stage gives the same, so only kept logits matter."""
         factors = temperatures(self.plan)
         self.only_scales = len(factors) == len(self.plan.stages) and are_moderate(factors)
+        self.required_ids = required_ids(self.plan)
 
-    def with_cut(self, plan: Plan, ids: Ids | None) -> Plan:
+    def with_cut(self, plan: Plan, ids: NDArray[Any] | None) -> Plan:
         """`plan`, which is its own or derived from it, with a cut to these ids where it belongs."""
         if ids is None:
             return plan
@@ -63,13 +67,13 @@ def _refuse_between_cuts(stage: PlannedStage, later: Sequence[PlannedStage]) -> 
         )
 
 
-def up_to_last_state(plan: Plan) -> Plan:
-    """The part that moves the state."""
+def up_to_last_state(plan: Plan, has_seed: bool) -> Plan:
+    """The part that moves the state. A seed tells how its random gates fell."""
     last = plan.stateful[-1]
     stages = [one for one in plan.stages if one.position <= last.position]
-    if any(one.is_random for one in stages):
+    if not has_seed and any(one.is_random for one in stages):
         raise ValueError(
             f"the state of {last.name} depends on whether the XTC before it acted, which the "
-            "tokens do not show: give score the kept sets from draw"
+            "tokens do not show: give score the kept sets from draw, or the seed"
         )
     return plan.with_stages(stages)

@@ -1,6 +1,5 @@
 """Arithmetic on tables of log-probabilities, the same for arrays and for tensors."""
 
-import math
 import sys
 from typing import Any
 
@@ -18,9 +17,9 @@ def to_device_of(table: Any, values: Array) -> Any:
     return namespace(table).tensor(values, device=table.device) if is_tensor(table) else values
 
 
-def gathered(table: Any, columns: Any) -> Any:
-    """From each line, the entries that the same line of `columns` names."""
-    return table.gather(1, columns) if is_tensor(table) else np.take_along_axis(table, columns, 1)
+def at_tokens(table: Any, tokens: Array) -> Any:
+    """From each row, the entry of that row's token."""
+    return table[to_device_of(table, np.arange(len(tokens))), to_device_of(table, tokens)]
 
 
 def finite(logprobs: Any) -> Any:
@@ -33,12 +32,3 @@ def entropy(logprobs: Any) -> Any:
         terms = namespace(logprobs).exp(logprobs)
         terms *= finite(logprobs)
     return 0.0 - terms.sum(-1)
-
-
-def log_softmax(logits: Any, temperature: float) -> Any:
-    """For float64. A line of -inf stays so, and a finite logit stays finite."""
-    xp = namespace(logits)
-    with np.errstate(all="ignore"):
-        gaps = (logits - finite(xp.amax(logits, -1))[:, None]) / temperature
-        gaps = xp.where(logits > -math.inf, gaps.clip(min=-sys.float_info.max), logits)
-        return gaps - finite(xp.log(xp.exp(gaps).sum(-1)))[:, None]

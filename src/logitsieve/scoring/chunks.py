@@ -1,108 +1,160 @@
 """Chunks of positions that are scored together, each small enough to need little memory."""
 
 import copy
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from logitsieve.backends.dispatch import backend_for
-from logitsieve.chain import Ids
+from logitsieve.chain import Context, Ids
 from logitsieve.core.arguments import State
-from logitsieve.core.arrays import FLOAT64, is_tensor, read_logits, widen
-from logitsieve.core.errors import ErrorCode, row_error
+from logitsieve.core.arrays import Array, read_logits, widen
 from logitsieve.core.request import Request
 from logitsieve.plan import Plan, plan_for
-from logitsieve.plan.gradients import temperatures
 from logitsieve.plan.kept_sets import KeptPlan
-from logitsieve.scoring import array_ops, kept_sets
-from logitsieve.scoring.kept_sets import Kept
-from logitsieve.scoring.sequence_batch import SequenceBatch
+from logitsieve.scoring.inputs import Inputs
+from logitsieve.scoring.kept_sets import LISTED, KeptSets
 from logitsieve.scoring.teacher_forcing import TeacherForcing
 
 _BYTES_PER_LOGIT = 320
 """A chunk's tables take some 30 bytes for each logit, and may take a tenth of the logits' size."""
 _FEWEST_LOGITS, _MOST_ON_A_CPU, _MOST_ON_A_GPU = 2**14, 2**20, 2**26
+_RENUMBERED_TOGETHER = 64
 
 
-class LogprobTable(NamedTuple):
-    logprobs: Any
-    """A row for each position."""
-    ids: Ids | None = None
-    """The token of each entry, or -1. None if an entry's column is its token."""
+class Kind(IntEnum):
+    """Which logits a chunk reads, and for what."""
+
+    NOTHING = 0
+    GATHERED = 1  # Only the kept logits, for the chain.
+    ROWS = 2  # Whole rows, for the chain.
+    RAW = 3  # Whole rows, for the model alone.
 
 
 class ScoringPlan(NamedTuple):
     """The plan that stands for the rollout's, or for one branch of it."""
 
     plan: Plan
-    kept_plan: KeptPlan | None
-    gathers: bool
+    kept_plan: KeptPlan | None = None
+    may_gather: bool = False
     """Whether the kept logits are all that a score needs."""
+    only_scales: bool = False
+    """Whether it then needs no backend either."""
+    required_ids: Ids | None = None
+    """The ids that its stages name, if it can run on a smaller vocabulary."""
 
 
 class SequenceToScore:
     """One text to score, and the plan for each of its positions."""
 
     def __init__(
-        self, batch: SequenceBatch, index: int, start: Request, tokens: Ids, kept: Kept | None
+        self, inputs: Inputs, index: int, start: Request, tokens: Ids, has_seed: bool
     ) -> None:
-        self.batch, self.index, self.tokens, self.kept = batch, index, tokens, kept
+        self.inputs, self.index, self.tokens, self.has_seed = inputs, index, tokens, has_seed
         self.forcing, whole = TeacherForcing.along(start, tokens), plan_for(start.chain)
 
         def for_scoring(plan: Plan) -> ScoringPlan:
-            if kept is None:
-                return ScoringPlan(plan, None, False)
-            kept_plan = KeptPlan(plan)
-            gathers = kept_plan.only_scales and batch.mask is None
-            return ScoringPlan(kept_plan.plan, kept_plan, gathers)
+            if inputs.kept is None:
+                return ScoringPlan(plan)
+            own = KeptPlan(plan)
+            only_scales = own.only_scales and inputs.batch.mask is None
+            return ScoringPlan(own.plan, own, own.may_cut_first, only_scales, own.required_ids)
 
-        branches = list(map(for_scoring, whole.branches or [whole]))
-        self.plans: list[ScoringPlan] = branches * batch.length
+        self.plans = list(map(for_scoring, whole.branches or [whole]))
+        self.branches = np.zeros(len(tokens), np.int64)
+        """Which of `plans` each position has."""
         if whole.between:
-            tracker, texts = whole.tracker(), map(self.forcing.generated, range(batch.length))
-            self.plans = [branches[tracker.branch(start.prompt, text)] for text in texts]
+            tracker, texts = whole.tracker(), map(self.forcing.generated, range(len(tokens)))
+            self.branches[:] = [tracker.branch(start.prompt, text) for text in texts]
 
-    def with_batch(self, batch: SequenceBatch, kept: Kept | None) -> Self:
+    def with_inputs(self, inputs: Any) -> Self:
         twin = copy.copy(self)
-        twin.batch, twin.kept = batch, kept
+        twin.inputs = inputs
         return twin
 
-    def spans(self, whole_rows: bool = False) -> Iterator[slice]:
-        """Chunks of positions that have a token, and are alike in how they are scored."""
-        batch = self.batch
+    def chunks(self, raw: bool) -> list["Chunk"]:
+        """In order of position, so that a head makes each row only once."""
+        kinds, sizes = self._kinds()
+        found = []
+        for run in _runs(np.where(kinds, self.branches * len(Kind) + kinds, 0)):
+            kind, own = Kind(kinds[run.start]), self.plans[self.branches[run.start]]
+            if own.plan.stateful:  # State moves one position at a time.
+                step = 1
+            elif kind == Kind.ROWS:
+                step = self._rows_in_a_chunk
+            elif self.has_seed or own.required_ids is None:  # It fills whole rows on the host.
+                step = max(_MOST_ON_A_CPU // self.inputs.batch.vocabulary, 1)
+            elif own.only_scales:
+                step = max(_MOST_ON_A_CPU // int(sizes[run].max()), 1)
+            else:
+                step = _RENUMBERED_TOGETHER
+            found += [Chunk(self, span, kind) for span in _split(run, step)]
+        for run in _runs(self.tokens >= 0) if raw else ():
+            found += [Chunk(self, span, Kind.RAW) for span in _split(run, self._rows_in_a_chunk)]
+        return sorted(found, key=lambda chunk: chunk.span.start)
+
+    @property
+    def _rows_in_a_chunk(self) -> int:
+        batch = self.inputs.batch
         most = _MOST_ON_A_GPU if getattr(batch.logits, "is_cuda", False) else _MOST_ON_A_CPU
         size = math.prod(batch.logits.shape) * batch.logits.itemsize
-        budget = min(max(size // _BYTES_PER_LOGIT, _FEWEST_LOGITS), most)
-        first, before, widest = 0, 0, 0
-        for position in range(batch.length + 1):
-            width = self._width(position, whole_rows) if position < batch.length else 0
-            cost = batch.vocabulary if width < 0 else 4 * width  # A gathered logit takes more.
-            is_full = max(widest, cost) * (position - first + 1) > budget
-            if before and width and not whole_rows:  # State moves one position at a time.
-                own = self.plans[position]
-                is_full |= own is not self.plans[first] or bool(own.plan.stateful)
-            if is_full or width * before <= 0:
-                if before:
-                    yield slice(first, position)
-                first, widest = position, 0
-            before, widest = width, max(widest, cost)
+        return max(min(max(size // _BYTES_PER_LOGIT, _FEWEST_LOGITS), most) // batch.vocabulary, 1)
 
-    def _width(self, position: int, whole_rows: bool) -> int:
-        """How many kept logits are gathered there; -1 for the whole row, and 0 for nothing."""
-        kept = None if self.kept is None or whole_rows else self.kept[position]
-        if self.tokens[position] < 0 or (kept is not None and not len(kept)):
-            return 0
-        return len(kept) if kept is not None and self.plans[position].gathers else -1
+    def _kinds(self) -> tuple[Ids, Ids]:
+        """Each position's `Kind` under the chain, and how many ids its set lists."""
+        kinds, kept = np.where(self.tokens >= 0, Kind.ROWS, Kind.NOTHING), self.inputs.kept
+        if kept is None:
+            return kinds, np.zeros_like(kinds)
+        first, stop = self.index * len(kinds), (self.index + 1) * len(kinds)
+        is_listed, sizes = (
+            kept.mask_index[first:stop] == LISTED,
+            np.diff(kept.offsets[first : stop + 1]),
+        )
+        kinds[is_listed & np.array([one.may_gather for one in self.plans])[self.branches]] = (
+            Kind.GATHERED
+        )
+        kinds[is_listed & (sizes == 0)] = Kind.NOTHING
+        return kinds, sizes
+
+
+def _runs(labels: Array) -> Iterator[slice]:
+    """The runs of equal labels, other than 0."""
+    bounds = np.flatnonzero(np.diff(labels, prepend=0, append=0)).tolist()
+    return (slice(start, stop) for start, stop in itertools.pairwise(bounds) if labels[start])
+
+
+def _split(run: slice, step: int) -> Iterator[slice]:
+    """At multiples of `step`, so that chunks of different kinds end together."""
+    cuts = range((run.start // step + 1) * step, run.stop, step)
+    return itertools.starmap(slice, itertools.pairwise([run.start, *cuts, run.stop]))
 
 
 @dataclass
 class Chunk:
     sequence: SequenceToScore
     span: slice
-    state: State
+    kind: Kind
+    state: State = ()
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.sequence.inputs
+
+    @property
+    def kept(self) -> KeptSets:
+        assert self.inputs.kept is not None
+        return self.inputs.kept
+
+    @property
+    def positions(self) -> range:
+        """Its flat positions in the batch."""
+        first = self.sequence.index * len(self.sequence.tokens)
+        return range(first + self.span.start, first + self.span.stop)
 
     @property
     def tokens(self) -> Ids:
@@ -110,8 +162,7 @@ class Chunk:
 
     @property
     def scoring(self) -> ScoringPlan:
-        plan: ScoringPlan = self.sequence.plans[self.span.start]
-        return plan
+        return self.sequence.plans[int(self.sequence.branches[self.span.start])]
 
     @property
     def plan(self) -> Plan:
@@ -119,67 +170,61 @@ class Chunk:
 
     @property
     def logits(self) -> Any:
-        batch = self.sequence.batch
-        return batch.logits[(*batch.index(self.sequence.index), self.span)]
+        """Its rows. Gathered logits are spread over rows of -inf, on the host."""
+        if self.kind != Kind.GATHERED:
+            return self.inputs.logits.rows(self.positions)
+        return self.spread(self.kept.ids[self.entries], self.inputs.batch.vocabulary)
 
-    def request(self, plan: Plan | None = None) -> Request:
+    @property
+    def entries(self) -> slice:
+        """Its part of the kept lists."""
+        return self.kept.entries(self.positions)
+
+    def spread(self, columns: Array, width: int) -> Array:
+        """Rows of -inf, with its kept logits in these columns."""
+        table = np.full((len(self.positions), width), -np.inf, self.inputs.batch.result_type)
+        table[self.rows_of_entries(), columns] = self.inputs.kept_logits[self.entries]
+        return table
+
+    def rows_of_entries(self) -> Ids:
+        """For each id in its kept lists, which of its positions has it."""
+        sizes = np.diff(self.kept.offsets[self.positions.start : self.positions.stop + 1])
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    def request(self, plan: Plan | None = None, logits: Any = None) -> Request:
         """For its own plan, or for one that is derived from it."""
-        own, forcing = self.sequence, self.sequence.forcing
+        own, forcing, positions = self.sequence, self.sequence.forcing, self.positions
         plans: Any = plan or self.plan
         kept_plan = self.scoring.kept_plan
-        rows = own.batch.of_sequence(own.index, self.span)
-        if own.kept and kept_plan and any(ids is not None for ids in own.kept[self.span]):
-            kept = own.kept[self.span]
+        rows = self.inputs.batch.of_sequence(own.index, self.span)
+        rows["logits"] = self.logits if logits is None else logits
+        if self.kind == Kind.ROWS and kept_plan and self.kept.removes_any(positions):
             if kept_plan.may_cut_first:
-                mask = kept_sets.as_mask(kept, own.batch.vocabulary)
+                mask = self.kept.as_mask(positions)
                 rows["mask"] = mask if rows["mask"] is None else mask & rows["mask"]
             else:
-                plans = [kept_plan.with_cut(plans, ids) for ids in kept]
-        request = forcing.at(self.span.start, chain=plans, **rows)._replace(state=self.state)
+                plans = [kept_plan.with_cut(plans, self.kept.at(one)) for one in positions]
+        request = forcing.at(self.span.start, chain=plans, **rows)._replace(
+            state=self.state, step=forcing.steps(self.span) if own.has_seed else 0
+        )
         if not self.plan.reads_history:
             return request._replace(prompt=(), generated=())
-        positions = range(self.span.start, self.span.stop)
-        return request._replace(generated=list(map(forcing.generated, positions)))
+        texts = map(forcing.generated, range(self.span.start, self.span.stop))
+        return request._replace(generated=list(texts))
 
-    def table(self, plan: Plan | None = None) -> LogprobTable:
-        own = self.sequence
-        if own.kept and self.scoring.gathers and own.kept[self.span.start] is not None:
-            return self._gathered(kept_sets.as_table(own.kept[self.span]))
+    def logprobs(self, plan: Plan | None = None) -> Any:
+        """A whole row for each position."""
         request = self.request(plan)
-        return LogprobTable(backend_for(request).logprobs(request, exponentiate=False))
+        return backend_for(request).logprobs(request, exponentiate=False)
 
-    def _gathered(self, ids: Ids) -> LogprobTable:
-        values = self.values_at(np.maximum(ids, 0))
-        xp = array_ops.namespace(values)
-        values = xp.where(array_ops.to_device_of(values, ids >= 0), values, -math.inf)
-        if not bool((values < math.inf).all()):
-            row = int((~(values < math.inf)).any(-1).nonzero()[0][0])
-            raise row_error(
-                row, ErrorCode.NAN if bool(xp.isnan(values[row]).any()) else ErrorCode.INFINITE
-            )
-        return LogprobTable(array_ops.log_softmax(values, math.prod(temperatures(self.plan))), ids)
 
-    def values_at(self, ids: Ids) -> Any:
-        """Some of each position's logits, in float64."""
-        logits = self.logits
-        values = array_ops.gathered(logits, array_ops.to_device_of(logits, ids))
-        if is_tensor(values):  # Some devices have no float64.
-            return (values if values.is_cuda else values.cpu()).double()
-        return widen(read_logits(values)[0], FLOAT64)
+def row_ranges(chunks: Iterable[Chunk]) -> list[range]:
+    """The positions of those that read whole rows."""
+    return [chunk.positions for chunk in chunks if chunk.kind != Kind.GATHERED]
 
-    def columns(self, table: LogprobTable) -> tuple[Any, Any]:
-        """The column of each position's token, and whether it has one."""
-        tokens = self.tokens[:, None]
-        if table.ids is None:
-            columns, is_there = tokens, np.ones(len(tokens), bool)
-        else:
-            matches = table.ids == tokens
-            columns, is_there = matches.argmax(1)[:, None], matches.any(1)
-        return array_ops.to_device_of(table.logprobs, columns), array_ops.to_device_of(
-            table.logprobs, is_there
-        )
 
-    def logprobs_in(self, table: LogprobTable) -> Any:
-        columns, is_there = self.columns(table)
-        found = array_ops.gathered(table.logprobs, columns)[:, 0]
-        return array_ops.namespace(found).where(is_there, found, -math.inf)
+def context_at(request: Request, row: int) -> Context:
+    """What the stages see in one row of a chunk's request, if they read the history."""
+    if (negative := request.negative) is not None:
+        negative = widen(read_logits(negative if negative.ndim == 1 else negative[row])[0])
+    return Context(request.prompt, request.generated[row], negative)

@@ -7,6 +7,7 @@ import numpy as np
 
 from logitsieve.backends import reference
 from logitsieve.chain import Ids
+from logitsieve.core.arrays import Array
 from logitsieve.core.batch import Batch
 from logitsieve.core.errors import row_error
 from logitsieve.plan.lowering import Role
@@ -15,12 +16,12 @@ from logitsieve.scoring.chunks import Chunk
 
 def refuse_custom_cuts(chunk: Chunk) -> None:
     """Raise if a user's stage removes any kept token, which changes every token's score there."""
-    sequence = chunk.sequence
-    if sequence.kept is None or all(one.role != Role.UNKNOWN for one in chunk.plan.unlowered):
+    sets = chunk.inputs.kept
+    if sets is None or all(one.role != Role.UNKNOWN for one in chunk.plan.unlowered):
         return
     batch = Batch(chunk.request())
     outcomes = range(1 << len(chunk.plan.chances))  # A subclass of XTC acts only in some.
-    for (row, kept), gates in itertools.product(enumerate(sequence.kept[chunk.span]), outcomes):
+    for (row, kept), gates in itertools.product(enumerate(map(sets.at, chunk.positions)), outcomes):
         with contextlib.suppress(reference.InvalidRowError):  # Scoring the row reports it.
             for step in reference.trace(batch.row(row), gates):
                 one = step.planned
@@ -33,6 +34,6 @@ def refuse_custom_cuts(chunk: Chunk) -> None:
                     )
 
 
-def _removed(step: reference.StageRun, kept: Ids | None) -> Ids:
+def _removed(step: reference.StageRun, kept: Array | None) -> Ids:
     removed = (step.before > -np.inf) & (step.after == -np.inf)
     return np.flatnonzero(removed) if kept is None else kept[removed[kept]]

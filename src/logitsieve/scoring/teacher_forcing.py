@@ -27,6 +27,10 @@ class TeacherForcing:
     def generated(self, position: int) -> Any:
         return self._text[..., : self._lengths[position]]
 
+    def steps(self, span: slice) -> Ids:
+        """The step at which each position was drawn. Padding takes no step."""
+        return np.array(self._lengths[span])
+
     def at(self, position: int, **rows: Any) -> Request:
         """The request for a position, given its `logits`, and its `mask` and `negative` if any."""
         step = None if self.start.step is None else self.start.step + position

@@ -9,7 +9,7 @@ from logitsieve.adapters.transformers import prompts
 from logitsieve.adapters.transformers.loop_frames import DecodingLoop, own_loop_error
 from logitsieve.adapters.transformers.options import Options, torch, transformers
 from logitsieve.adapters.transformers.processor import ChainProcessor
-from logitsieve.chain import Chain, Ids
+from logitsieve.chain import Ids
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.plan import check_chain_list
 from logitsieve.sampler import Sampler
@@ -44,51 +44,51 @@ def generate(
         before: Logits processors to run ahead of the chain, such as a grammar's.
         **kwargs: The arguments of `model.generate`, including its inputs.
     """
-    check_chain_list(_listed(chain))
-    if (tokenizer := kwargs.get("tokenizer")) is not None:
-        resolve = TokenTexts(tokenizer).resolve
-        chains = list(map(resolve, _listed(chain)))
-        chain = chains if isinstance(chain, list | tuple) else chains[0]
-    checked = Sampler(chain, seed=seed)
-    call = _Call(model, checked.chain, checked.seed, n, kwargs)
-    arguments = call.options.to_pass()
-    ahead = [*(arguments.get("logits_processor") or ()), *_listed(before)]
-    if any(isinstance(one, ChainProcessor) for one in ahead):
-        raise ValueError("logitsieve's generate takes the place of generate_kwargs: give only one")
-    arguments["logits_processor"] = transformers.LogitsProcessorList([*ahead, call])
-    arguments["stopping_criteria"] = transformers.StoppingCriteriaList(
-        [call.note_step, *(arguments.get("stopping_criteria") or ())]
-    )
-    output = model.generate(
-        **(prompts.repeated(model, arguments, call.n) if call.n > 1 else arguments)
-    )
-    if not (call.rows and call.has_stepped):
-        raise own_loop_error(model)
-    return output
+    return GenerateCall(model, chain, seed, n, kwargs).run(before)
 
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-class _Call(ChainProcessor):
+class GenerateCall(ChainProcessor):
     """The logits processor of one call, whose options are checked before the model runs."""
 
+    _sampler_type: Callable[..., Sampler] = Sampler
+
     def __init__(
-        self,
-        model: Any,
-        chain: Chain | list[Chain],
-        seed: int | list[int],
-        n: int,
-        kwargs: dict[str, Any],
+        self, model: Any, chain: Chains, seed: Any, n: int, kwargs: dict[str, Any]
     ) -> None:
-        super().__init__(chain, seed, None, None, None, "auto")
+        check_chain_list(_listed(chain))
+        if (tokenizer := kwargs.get("tokenizer")) is not None:
+            chains = list(map(TokenTexts(tokenizer).resolve, _listed(chain)))
+            chain = chains if isinstance(chain, list | tuple) else chains[0]
+        checked = Sampler(chain, seed=seed)
+        super().__init__(checked.chain, checked.seed, None, None, None, "auto")
         self._model, plans = model, self._plans
         is_greedy = all(plan.ends_greedily for plan in plans)
         self.options = Options(model, kwargs, is_greedy)
         self.n = self._count(n)
         self._negative = self._negative_prompt(any(plan.needs_negative for plan in plans))
         self.rows, self.has_stepped = 0, False
+
+    def run(self, before: Sequence[Processor]) -> Any:
+        model, arguments = self._model, self.options.to_pass()
+        ahead = [*(arguments.get("logits_processor") or ()), *_listed(before)]
+        if any(isinstance(one, ChainProcessor) for one in ahead):
+            raise ValueError(
+                "logitsieve's generate takes the place of generate_kwargs: give only one"
+            )
+        arguments["logits_processor"] = transformers.LogitsProcessorList([*ahead, self])
+        arguments["stopping_criteria"] = transformers.StoppingCriteriaList(
+            [self.note_step, *(arguments.get("stopping_criteria") or ())]
+        )
+        output = model.generate(
+            **(prompts.repeated(model, arguments, self.n) if self.n > 1 else arguments)
+        )
+        if not (self.rows and self.has_stepped):
+            raise own_loop_error(model)
+        return output
 
     def _count(self, n: int) -> int:
         n, asked = Count(1).check("n", n), self.options.given.pop("num_return_sequences", None)
@@ -126,7 +126,7 @@ class _Call(ChainProcessor):
         chain, seed = self._for_rows("chain", self._chain), self._for_rows("seed", self._seed)
         lanes = np.arange(self.rows) % (self.n if isinstance(seed, list) else self.rows)
         lane = lanes if self.rows > 1 else None
-        return Sampler(chain, seed=seed, lane=lane, prompt=prompt, on_invalid=on_invalid)
+        return self._sampler_type(chain, seed=seed, lane=lane, prompt=prompt, on_invalid=on_invalid)
 
     def _draw_for_other_loop(self, input_ids: Any, scores: Any) -> Any:
         raise own_loop_error(self._model)

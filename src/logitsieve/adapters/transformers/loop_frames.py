@@ -26,6 +26,8 @@ class DecodingLoop(NamedTuple):
     stopping_criteria: list[Any]
     kwargs: dict[str, Any]
     """The keyword arguments of `generate`, among them the masks and the cache as they came."""
+    unfinished: Any
+    """For each row, whether it is still generating at this step. None if the loop does not say."""
 
 
 def own_loop_error(model: Any) -> ValueError:
@@ -58,6 +60,7 @@ def current_loop() -> DecodingLoop | None:
             given["logits_processor"],
             given["stopping_criteria"],
             caller.f_locals.get("kwargs", {}) if caller else {},
+            given.get("unfinished_sequences"),
         )
     return None
 
