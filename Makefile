@@ -12,7 +12,7 @@ sglang_VERSION := 1.0.1
 llama-server_PACKAGE := llama.cpp=9222=cpu*
 ollama_PACKAGE := ollama=0.24.0=cpu*
 SERVERS := .venv/llama-server/.ready .venv/ollama/.ready
-SERVER_TESTS := $(addprefix tests/live/test_,llama_server.py ollama.py)
+SERVER_TESTS := $(addprefix tests/live/test_,llama_server.py ollama.py probe.py)
 
 # The GPU targets install nothing: they need only torch, Triton, NumPy and pytest.
 GPU_PYTHON := PYTHONPATH=src:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -55,7 +55,7 @@ setup: .venv/.ready
 	touch $@
 
 .venv/.ready: .venv/.pip-ready pyproject.toml constraints.txt
-	$(INSTALL) --editable ".[build,chat,eval,gpu,play]" --group dev >&2
+	$(INSTALL) --editable ".[build,chat,eval,gpu,play,probe]" --group dev >&2
 	touch $@ .venv/.run-ready .venv/.docs-ready
 
 # The playground's tests use the Chromium on PATH. Without one, root gets Debian's, and anyone

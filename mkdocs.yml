@@ -19,6 +19,7 @@ nav:
       - playground.md
       - comparing.md
       - settings.md
+      - probe.md
       - greedy.md
       - training.md
       - speculation.md
@@ -37,6 +38,7 @@ nav:
           - api/stages.md
           - api/explain.md
           - api/settings.md
+          - api/probe.md
           - api/adapters.md
           - api/classic.md
   - Contributing:

@@ -15,6 +15,7 @@ from benchmarks import (
     generation,
     heads,
     playground,
+    probing,
     resources,
     scaling,
     scoring,
@@ -48,6 +49,7 @@ SECTIONS = {
         resources.memory,
         fidelity.exactness,
         fidelity.mirostat,
+        probing.probing,
     )
 }
 PACKAGES = ("numpy", "llama-cpp-python", "transformers", "torch")

@@ -7,7 +7,6 @@ import pytest
 from tiny import train_tokenizer
 
 import logitsieve as ls
-from logitsieve.generation.transformers import TransformersModel
 
 
 class _AllPassed(dict):
@@ -110,6 +109,8 @@ def actor(tmp_path_factory):
 @pytest.fixture
 def model_runs(monkeypatch):
     """The ids that each pass of a transformers model was given."""
+    from logitsieve.generation.transformers import TransformersModel
+
     runs, run = [], TransformersModel.run
 
     def counted(self, texts, kept, *arguments):

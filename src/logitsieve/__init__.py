@@ -29,6 +29,7 @@ from logitsieve.syntax import parse
 
 if _TYPE_CHECKING:
     from logitsieve.generation import Model, Reply, generate, load_model
+    from logitsieve.probing import Probe, ProbeError, probe
     from logitsieve.settings.auditing import Audit, audit
     from logitsieve.settings.converting import Conversion, convert
     from logitsieve.settings.loading import load_settings, parse_settings
@@ -37,9 +38,10 @@ if _TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Audit", "Bias", "Chain", "Context", "Conversion", "Cut", "Draw", "Explanation", "Head",
-    "Model", "PreparedBatch", "Reply", "Sampler", "Scored", "Settings", "Stage", "Verified",
-    "audit", "classic", "convert", "draw", "explain", "generate", "load_model", "load_settings",
-    "logprobs", "parse", "parse_settings", "probs", "resolve_text", "sample", "score", "verify",
+    "Model", "PreparedBatch", "Probe", "ProbeError", "Reply", "Sampler", "Scored", "Settings",
+    "Stage", "Verified", "audit", "classic", "convert", "draw", "explain", "generate", "load_model",
+    "load_settings", "logprobs", "parse", "parse_settings", "probe", "probs", "resolve_text",
+    "sample", "score", "verify",
 ]  # fmt: skip
 
 # Type checkers know the stages by the imports above. A new one is public without being listed.
@@ -49,6 +51,7 @@ __all__.extend(_STAGES)
 # These take longer to import than all that a first token needs.
 _ON_FIRST_USE = {
     **dict.fromkeys(["Model", "Reply", "generate", "load_model"], "generation"),
+    **dict.fromkeys(["Probe", "ProbeError", "probe"], "probing"),
     **dict.fromkeys(["Audit", "audit"], "settings.auditing"),
     **dict.fromkeys(["Conversion", "convert"], "settings.converting"),
     **dict.fromkeys(["load_settings", "parse_settings"], "settings.loading"),

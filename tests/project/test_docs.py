@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import actors
+import httpx
 import pytest
 import tiny_models
 import torch
@@ -17,6 +18,7 @@ from files import PAGES, ROOT, page_with
 from typer.testing import CliRunner
 
 import logitsieve as ls
+from benchmarks.simulated_server import SimulatedServer
 from logitsieve.cli import app
 from logitsieve.stages.base import STAGES
 from scripts import engine_table
@@ -35,6 +37,9 @@ def _sandbox(any_model_is_tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logitsieve.playground.loading.ModelLoader.start", lambda self: self.run())
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)  # It would serve for ever.
+    # `probe` gets a simulated server, whatever address an example names.
+    simulated = httpx.MockTransport(SimulatedServer())
+    monkeypatch.setattr("httpx.HTTPTransport", lambda **_: simulated)
 
 
 @pytest.fixture

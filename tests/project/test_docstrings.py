@@ -14,6 +14,7 @@ import pytest
 
 import logitsieve as ls
 from logitsieve.explaining.reports import StageReport, TokenReport
+from logitsieve.probing.report import Miss
 from logitsieve.settings.auditing.report import Link
 from logitsieve.settings.auditing.search import Counterexample
 from logitsieve.settings.findings import Finding
@@ -24,7 +25,7 @@ from scripts.site_api import defining_module
 RESULTS = [
     ls.Audit, ls.Context, ls.Conversion, ls.Draw, ls.Explanation, ls.Model, ls.Reply, ls.Scored,
     ls.Settings, ls.Verified, ls.classic.Candidate, Counterexample, Finding, Link, StageReport,
-    TokenReport,
+    TokenReport, ls.Probe, Miss,
 ]  # fmt: skip
 PACKAGE = Path(ls.__file__).parent
 

@@ -14,11 +14,12 @@ from logitsieve.cli.explain import explain
 from logitsieve.cli.generate import generate
 from logitsieve.cli.output import ending_cleanly
 from logitsieve.cli.play import play
+from logitsieve.cli.probe import probe
 from logitsieve.cli.serve import serve
 from logitsieve.cli.stages import stages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, serve, explain, audit, convert, play, compare, stages):
+for command in (generate, chat, serve, explain, audit, probe, convert, play, compare, stages):
     app.command()(ending_cleanly(command))
 app.command("compile")(ending_cleanly(compile_kernels))
 

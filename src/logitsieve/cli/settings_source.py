@@ -36,6 +36,11 @@ def find_source(argument: str, pick: str | None = None) -> Reader:
         return stream_reader(sys.stdin.buffer, pick)
     if os.path.exists(argument):  # noqa: PTH110 (unlike Path's, it takes text too long for a name)
         return path_reader(Path(argument), pick)
+    if re.fullmatch(r"(?i)https?://\S+", argument.strip()):
+        raise ValueError(
+            "this is an address, and settings are only read from text and files. "
+            "To measure a running server, use: logitsieve probe URL"
+        )
     if _HUB_NAME.fullmatch(argument) and not _FILE_NAME.search(argument):
         return _from_hub(argument, pick)
     if re.search(r"[\s={(]", argument) and looks_like_settings(argument):
