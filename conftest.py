@@ -37,7 +37,7 @@ if importlib.util.find_spec("hypothesis"):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
-    """Applies `sampled`. A test's first case is always in the sample."""
+    """Applies `sampled`. A test's first case is in the sample, unless n is 0."""
     seen = collections.Counter()
     for item in items:
         if not (mark := item.get_closest_marker("sampled")):
@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if all(given.get(name) == value for name, value in mark.kwargs.items()):
             test = item.path, item.originalname
-            if seen[test] % mark.args[0]:
+            if not mark.args[0] or seen[test] % mark.args[0]:
                 item.add_marker("slow")
             seen[test] += 1
 

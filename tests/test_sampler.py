@@ -21,6 +21,7 @@ def run(sampler, steps):
     return [(sampler(logits).tolist(), sampler.state) for logits in steps]
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_it_equals_a_loop_over_draw(backend):
     prompt = [[1, 2], [3]]
     sampler = ls.Sampler(CHAIN, seed=7, prompt=prompt, backend=backend)

@@ -80,6 +80,7 @@ def test_on_the_host(chain, rows, steps, action):
     assert nth > 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
     ("functions", "rewound"),

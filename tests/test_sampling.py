@@ -39,6 +39,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_logits_gives_the_same(form, backend):
     logits, given = FORMS[form](LOGITS), {"prompt": [1, 2, 300], "backend": backend}
@@ -111,6 +112,7 @@ def test_forms_of_history(backend):
     assert probs([4, 9]) == probs([[4, 9], [4, 9]])
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_forms_of_mask(backend):
     allowed = np.random.default_rng(1).random(LOGITS.shape) < 0.3
     # The bits past the vocabulary are set, as grammar engines may leave them.
@@ -131,6 +133,7 @@ def test_top_is_padded_where_few_survive(backend):
     assert result.top_logprobs == pytest.approx([np.log(0.5), np.log(0.5), -np.inf])
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_a_server_can_regroup_rows_with_their_state(backend):
     chains = ["Mirostat(3)", "TopK(9)", "MinP(0.1) | AdaptiveP(0.2)"]
     samplers = [ls.Sampler(chain, seed=row, backend=backend) for row, chain in enumerate(chains)]

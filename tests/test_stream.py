@@ -65,12 +65,14 @@ def test_tokens_are_frozen(backend, dtype):
     assert lanes.tolist() == [318, 824, 976, 802, 695, 732]
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_each_xtc_has_the_random_gate_of_its_position(backend):
     chain = ls.XTC(0.9, 0) | ls.XTC(0.9) | ls.XTC(0.01, 0.5) | ls.Greedy()
     tokens = [ls.sample([1.0, 0.0], chain, seed=3, step=n, backend=backend) for n in range(40)]
     assert tokens == [int(stream.gate(2, 3, step, 0) < 0.5) for step in range(40)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "chain",
     [

@@ -21,6 +21,7 @@ def build_logits(case):
     return torch.tensor(values).to(getattr(torch, case["dtype"]))
 
 
+@pytest.mark.sampled(11, backend="gpu")
 @pytest.mark.parametrize("case", read_cases("edge-cases"), ids=lambda case: case["name"])
 def test_edge_case(case, backend):
     logits, expect = build_logits(case), case["expect"]

@@ -188,6 +188,7 @@ def test_a_mistake_changes_nothing(run, answer, line, words):
     assert (result.exit_code, words in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_in_a_terminal(model_folder, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW)
     options = ["--model", model_folder, "--plugin", str(tmp_path / "slow.py")]

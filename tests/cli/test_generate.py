@@ -90,6 +90,7 @@ def test_a_missing_extra_gives_its_install_command(generate, monkeypatch):
     assert_refused(generate(), 'pip install ".[hf]"')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("close", 141)])
 def test_generate_ends_cleanly_when_stopped(model_folder, tmp_path, ending, status):
     slow = PLUGIN.replace(

@@ -15,6 +15,7 @@ def rows(dtype=np.float32):
     return np.tile(np.linspace(0, 3, 300), (3, 1)).astype(dtype)
 
 
+@pytest.mark.sampled(13, backend="gpu")
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize(
@@ -42,6 +43,7 @@ def test_smoothing_hides_no_bad_logit(backend):
     assert tokens.tolist() == [-1] * 3
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize("call", CALLS)
 def test_what_emptied_a_row_is_named(call, backend):
     with pytest.raises(ValueError, match=r"row 2: no token is left after stage 3, Ban\(\[299\]\)"):

@@ -50,6 +50,7 @@ def rows(dtype):
     return torch.tensor(np.random.default_rng(0).normal(size=(3, 200)) * 3).to(dtype)
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize("kind", [Foreign, Old, OnAGpu])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_every_call_takes_them_and_gives_numpy(kind, dtype, backend):

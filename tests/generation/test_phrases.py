@@ -50,6 +50,7 @@ def saying(*pieces):
     return {"".join(pieces[:n]): [piece, "-"] for n, piece in enumerate(pieces)}
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.lists(phrases, min_size=1, max_size=3),

@@ -108,6 +108,7 @@ def test_copied_settings_say_when_they_differ(ask):
     assert "TopH(0.5) cannot be expressed" in near["notes"][0]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("avoid", ["sea", "sea lamp sea\nlit lit\nlamp lamp", "*a l*"])
 def test_each_step_writes_the_token_that_the_chart_marks_as_drawn(avoid, ask, tiny):
     setup = {"chain": "Allow([264, 288, 290]) | Temperature(9)", "avoid": avoid, "seed": 3}

@@ -65,6 +65,7 @@ def run_command(line):
     return result.stdout
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.usefixtures("_sandbox")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, request):
@@ -129,6 +130,7 @@ def site(tmp_path_factory):
     return {str(page.relative_to(folder)): page.read_text() for page in folder.rglob("*.html")}
 
 
+@pytest.mark.slow
 def test_the_reference_has_every_public_name(site):
     names = [*ls.__all__, *(f"classic.{name}" for name in ls.classic.__all__)]
     for path in (ROOT / "src" / "logitsieve" / "adapters").glob("[!_]*.py"):
@@ -138,11 +140,13 @@ def test_the_reference_has_every_public_name(site):
     assert [name for name in names if f'id="logitsieve.{name}"' not in reference] == []
 
 
+@pytest.mark.slow
 def test_the_site_loads_nothing_from_other_hosts(site):
     loads = r"""<(?:script|link|img|iframe)\b[^>]*\b(?:src|href)="(?:https?:)?//[^"]*"""
     assert re.findall(loads, "".join(site.values())) == []
 
 
+@pytest.mark.slow
 def test_chains_in_the_sites_tables_have_no_backslash(site):
     cells = re.findall(r"<td>.*?</td>", "".join(site.values()), re.S)
     assert [cell for cell in cells if "\\|" in cell] == []

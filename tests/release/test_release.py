@@ -113,7 +113,12 @@ def test_a_public_name_takes_the_same_arguments(release, key):
     value, pinned = pkgutil.resolve_name(key), stored(release, "names")[key]
     if pinned is None:
         return
-    found = scenes.parameters_of(value)
+    # An argument that was required may have gained a default, since every old call gives it.
+    required = {name for name, _, default in pinned if default is None}
+    found = [
+        [name, kind, None if name in required else default]
+        for name, kind, default in scenes.parameters_of(value)
+    ]
     positional = [one for one in pinned if one[1].startswith("POSITIONAL")]
     assert found[: len(positional)] == positional
     assert [one for one in pinned if one not in found] == []

@@ -70,6 +70,7 @@ def test_it_scores_a_rollout_as_it_was_drawn(chain, seed):
         np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-7)
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize(
     "chain",
     [
@@ -246,6 +247,7 @@ def test_padding_is_neither_read_nor_remembered():
     assert ls.score(np.zeros((0, V)), [], "", kept=[], raw=False).raw_logprob is None
 
 
+@pytest.mark.sampled(0, backend="gpu")
 @pytest.mark.parametrize(
     "chain",
     [
@@ -277,6 +279,7 @@ def test_with_kept_a_draw_has_the_logprobs_of_its_outcome(chain, backend):
             assert list(drawn.top_tokens[row]) == list(np.where(scores[best] > -np.inf, best, -1))
 
 
+@pytest.mark.sampled(0, backend="gpu")
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("with_kept", [False, True])
 @pytest.mark.parametrize("chain", ["Temperature(2) | TopK(9)", f"{PENALISED} | Mirostat(9)"])

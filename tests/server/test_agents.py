@@ -20,6 +20,7 @@ def whole(served, messages, **fields):
     return served.chat(messages, **{"max_tokens": -1} | fields)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("ask", [whole, streamed])
 @pytest.mark.parametrize("family", THOUGHTS)
 def test_reasoning_has_its_own_field_and_count(serve_api, actor, family, ask):

@@ -26,6 +26,7 @@ def chain_of(served, body):
     return post(served, COMPLETE, {"prompt": "A"} | body | {"max_tokens": 1})["logitsieve"]["chain"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("app", "chain"),
     [

@@ -339,6 +339,7 @@ def test_the_command_refuses_before_it_serves(model_folder, flags, words):
     assert (result.exit_code, result.stdout, words in result.stderr) == (1, "", True)
 
 
+@pytest.mark.slow
 def test_the_command(model_folder):
     options = ["--model", model_folder, "--port", "0", "--settings", "llama-cli --top-k 3 --seed 5"]
     with subprocess.Popen(

@@ -59,6 +59,7 @@ def test_it_equals_drawing_one_at_a_time(each, k, seed):
     assert (found.tokens.tolist(), found.state) == (expected, states)
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("on_invalid", ["raise", "flag"])
 def test_on_every_backend(chain, on_invalid, backend):
@@ -105,6 +106,7 @@ def test_bad_arguments(logits, drafts, given, words, backend):
         ls.verify(logits, drafts, "", backend=backend, **given)
 
 
+@pytest.mark.sampled(0, backend="gpu")
 @pytest.mark.parametrize("chain", CHAINS)
 def test_a_sampler_verifies_and_records(chain, backend):
     logits = np.random.default_rng(0).normal(0, 3, (5, V)).astype(np.float32)
@@ -121,6 +123,7 @@ def test_a_sampler_verifies_and_records(chain, backend):
         sampler.verify(logits[:4].reshape(2, 2, V), [[1], [1]])
 
 
+@pytest.mark.sampled(0, backend="gpu")
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("seed", [5, [5, 6, 7]])
 def test_a_selected_row_goes_on_as_it_would_have(seed, steps, backend):

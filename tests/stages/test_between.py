@@ -60,6 +60,7 @@ def test_the_branch_is_the_models(span, prompt, generated, backend):
     assert found == expected_token(*model, prompt, generated)
 
 
+@pytest.mark.slow
 @settings(max_examples=2)
 @given(st.lists(st.tuples(spans(), texts, texts), min_size=16, max_size=16))
 def test_the_gpu_chooses_the_same_branches_in_one_batch(gpu, rows):

@@ -7,6 +7,7 @@ from files import read_cases
 import logitsieve as ls
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize("case", read_cases("mirostat-vectors"))
 def test_mirostat_follows_llama_cpp(case, backend):
     settings = case["settings"]

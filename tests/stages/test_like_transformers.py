@@ -46,6 +46,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.sampled(99, backend="gpu")
 @pytest.mark.parametrize(("stage", "processor"), PAIRS, ids=[str(stage) for stage, _ in PAIRS])
 def test_same_distribution(stage, processor, backend):
     expected = processor(torch.tensor(HISTORY), torch.tensor(LOGITS)).log_softmax(-1).numpy()

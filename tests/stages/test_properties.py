@@ -24,6 +24,7 @@ def unless_emptied(call, *args, **kwargs):
         raise
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("cls", STAGES.values())
 @settings(max_examples=40)
 @given(data=st.data())

@@ -23,6 +23,7 @@ def run(request, backend):
     return logprobs
 
 
+@pytest.mark.sampled(11, backend="gpu")
 @pytest.mark.parametrize(
     ("logits", "chain", "kept"),
     [
@@ -99,6 +100,7 @@ def test_kept_tokens(run, logits, chain, kept):
     assert np.flatnonzero(run(logits, chain) > -INF).tolist() == kept
 
 
+@pytest.mark.sampled(7, backend="gpu")
 @pytest.mark.parametrize(
     ("chain", "prompt", "generated", "expected"),
     [
@@ -180,6 +182,7 @@ def test_guidance(run):
     assert np.exp(found) == pytest.approx(weights / weights.sum(), abs=1e-6)
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_xtc_below_certainty_is_a_mixture(backend):
     expected = 0.75 * np.exp(SHARES) + 0.25 * np.array([0, 0, 4, 2, 1]) / 7
     assert ls.probs(SHARES, "XTC(0.15, 0.25)", backend=backend) == pytest.approx(expected)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from logitsieve.core.tokenizer import TokenTexts
@@ -15,8 +15,8 @@ from logitsieve.generation.response_formats import (
     ResponseFormat,
     find_format,
 )
+from logitsieve.generation.spellings import Spellings
 from logitsieve.stages.parameters import brief
-from logitsieve.support.extras import require
 
 Variables = dict[str, Any]
 """What a template is given besides the messages, such as `tools` and `add_generation_prompt`."""
@@ -30,37 +30,6 @@ _BARE_TOOL = {"name": PROBE_CALL["name"]}
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOL = {"type": "function", "function": _BARE_TOOL | _TOOL_DEFAULTS}
 _MARKER_WORDS = re.compile(r"think|thought|reason|channel|tool", re.IGNORECASE)
-# Tokenizers split after a word anyway, so a break there leaves the tokens as in any other text.
-_FIRST_WORD = re.compile(r".*?[^\W\d_](?=[\W_])", re.DOTALL)
-
-
-class _Spellings:
-    """Finds the spellings of some tokens in text."""
-
-    def __init__(self, spellings: Iterable[str]) -> None:
-        self._automaton = require("ahocorasick", "hf").Automaton()
-        for spelling in spellings:
-            self._automaton.add_word(spelling, spelling)
-        self._automaton.make_automaton()
-        self._after_firsts = {ord(one[0]): one[0] + BREAK for one in self._automaton}
-
-    def found(self, text: str) -> list[tuple[int, str]]:
-        """The start of each, overlaps included."""
-        matches = self._automaton.iter(text) if self._automaton else ()
-        return [(last + 1 - len(spelling), spelling) for last, spelling in matches]
-
-    def broken(self, text: str) -> str:
-        """With a break inside each spelling."""
-        cuts = sorted({start + _cut_in(spelling) for start, spelling in self.found(text)})
-        return BREAK.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
-
-    def broken_everywhere(self, text: str) -> str:
-        """With a break after each character that could begin a spelling."""
-        return text.translate(self._after_firsts)
-
-
-def _cut_in(spelling: str) -> int:
-    return word.end() if (word := _FIRST_WORD.match(spelling)) else 1
 
 
 class Chat(NamedTuple):
@@ -82,7 +51,7 @@ class ChatTemplate:
         response_template: Any = None,
     ) -> None:
         self._render, self._texts, self._special_tokens = render, texts, special_tokens
-        self._specials, self._unknown = _Spellings(special_tokens.values()), unknown_token
+        self._specials, self._unknown = Spellings(special_tokens.values()), unknown_token
         self.source, self._response_template = source, response_template
         # Some markers are not special tokens, as DeepSeek's turns and Qwen's `<think>` are not.
         self.markers = dict(special_tokens) | {
@@ -91,7 +60,7 @@ class ChatTemplate:
             if re.search(r"[^\w\s]", one) and (one in source or _MARKER_WORDS.search(one))
         }
         """The spelling of each token that only the template or the assistant may write."""
-        self._markers = _Spellings(self.markers.values())
+        self._markers = Spellings(self.markers.values())
 
     def chat(self, messages: list[Message], variables: Variables) -> Chat:
         """The conversation in the form that this template takes."""
@@ -160,10 +129,10 @@ class ChatTemplate:
             # A template may write a value with `repr`, or as ASCII.
             return self.text(broken) if is_escaped else self.text(broken).replace(escaped, BREAK)
 
-        if (broken := self._each_string(chat, _Spellings.broken)) != chat:
+        if (broken := self._each_string(chat, Spellings.broken)) != chat:
             text = broken_text(broken)
         # A template can also join or edit strings so that they come to spell a token.
-        if (safest := self._each_string(chat, _Spellings.broken_everywhere)) != chat:
+        if (safest := self._each_string(chat, Spellings.broken_everywhere)) != chat:
             safe_text = broken_text(safest)
             if len(self._markers.found(safe_text)) < len(self._markers.found(text)):
                 text = safe_text
@@ -197,7 +166,7 @@ class ChatTemplate:
 
         last = len(chat.messages) - 1
         messages = [labelled(one, index == last) for index, one in enumerate(chat.messages)]
-        text = self.text(self._each_string(chat._replace(messages=messages), _Spellings.broken))
+        text = self.text(self._each_string(chat._replace(messages=messages), Spellings.broken))
         written = set(re.findall(r"zq(\d+)qz", text))
         for number, name in enumerate(names, 1):
             if name and str(number) not in written:
@@ -308,7 +277,7 @@ class ChatTemplate:
             "thinking": f"{message['thinking']}\n\n{message['content']}",
         }
 
-    def _each_string(self, chat: Chat, change: Callable[[_Spellings, str], str]) -> Chat:
+    def _each_string(self, chat: Chat, change: Callable[[Spellings, str], str]) -> Chat:
         def changed(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {changed(key): changed(item) for key, item in value.items()}

@@ -18,12 +18,14 @@ def check_against_reference(call, seed):
     assume(is_like_reference(call, seed, "cpu"))
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("stage", WITH_KERNELS)
 @given(data=st.data(), seed=seeds)
 def test_each_stage(stage, data, seed):
     check_against_reference(data.draw(calls(first=stage)), seed)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("part", range(4))
 @given(data=st.data(), seed=seeds)
 def test_random_chains(part, data, seed):

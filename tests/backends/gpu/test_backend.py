@@ -38,6 +38,7 @@ def usual(stage):
     return stage(*[others.get(name) or stage.domains()[name].usual for name in required])
 
 
+@pytest.mark.slow
 def test_draws_on_real_rows(real, gpu, full_size):
     steps, draws, differing = 720 if full_size else 2, 0, 0
     for chain_index, chain in enumerate(COMMON):
@@ -52,6 +53,7 @@ def test_draws_on_real_rows(real, gpu, full_size):
     assert differing < draws / 10_000
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("stage", [cls for cls in STAGES.values() if cls is not ls.Between])
 def test_each_stage_on_real_rows(stage, real, full_size):
     chain = ls.Temperature(1.2) | usual(stage) | ls.PresencePenalty(0.3)
@@ -70,6 +72,7 @@ HARD = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("row", HARD)
 def test_boundaries_in_hard_rows(row, gpu, full_size):
     size = 151_936 if full_size else 700
@@ -83,6 +86,7 @@ def test_boundaries_in_hard_rows(row, gpu, full_size):
     assert tokens == ls.sample(batch, chains, seed=5, backend="reference").tolist()
 
 
+@pytest.mark.slow
 def test_a_vocabulary_too_large_to_hold_at_once(gpu):
     logits = torch.full((2**19 + 77,), -30.0)
     logits[[5, 2**18 + 130, 2**19 + 76]] = torch.tensor([0.0, 0.5, 0.3])
@@ -109,6 +113,7 @@ def test_long_repeats(period, gpu, full_size):
     torch.testing.assert_close(found.cpu(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES[::2])
 def test_a_row_is_the_same_to_the_bit_in_any_batch(dtype, real, gpu):
     chains = ["TopP(0.9)", "TopK(9) | Mirostat(3)", "DRY(1) | XTC(0.1, 0.5) | AdaptiveP(0.3)"]
@@ -131,3 +136,9 @@ def test_offsets_past_2_to_the_31(gpu):
     for chain in ("TopP(0.9)", "Typical(0.9)"):
         expected = ls.sample(rows, chain, seed=1, backend="reference")
         assert ls.sample(logits, chain, seed=1, backend="gpu").tolist() == expected.tolist()
+
+
+def test_tail_free_on_a_row_that_it_must_sort_whole(gpu):
+    found = ls.logprobs(torch.zeros(2500, device=gpu), "TailFree(0.2)", backend="gpu")
+    expected = ls.logprobs(torch.zeros(2500), "TailFree(0.2)", backend="reference")
+    torch.testing.assert_close(found.cpu(), expected)

@@ -15,6 +15,7 @@ def check(gpu):
     return lambda case, peer=None: checked_calls(peer, case, [rows] * BUFFERS)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.chain)
 def test_every_case_passes_its_check(case, check):
     sides = check(case)

@@ -50,6 +50,7 @@ run_python = functools.partial(python, TRITON_INTERPRET=None)
 EVERY_FORM = bool(os.environ.get("LOGITSIEVE_EVERY_FORM"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [90, 80][: 2 if EVERY_FORM else 1])
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", "float16", "float32", "float64"][: 4 if EVERY_FORM else 1]
@@ -59,7 +60,7 @@ def test_every_kernel_compiles_and_a_new_chain_compiles_nothing(capability, dtyp
     result = run_python(f"import sys; sys.argv[1:] = {capability}, {dtype!r}\n{COMPILE_ONLY}")
     fast_path = "" if dtype == "float64" else "run_fast_path "
     kernels = (
-        f"append_ids choose_branches pack_mask {fast_path}record_tokens run_programs summarise"
+        f"append_ids choose_branches pack_mask record_tokens {fast_path}run_programs summarise"
     )
     assert result.stdout.splitlines() == [kernels, "0", "stack: run_programs"], result.stderr[
         -3000:

@@ -45,6 +45,7 @@ def assert_draws_agree(logits, chain, device, top=0, **given):
         torch.testing.assert_close(ours, right, atol=1e-4, rtol=0)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize(("index", "chain"), list(enumerate(FAST_PATH_CHAINS)))
 def test_it_serves_common_chains_alone(index, chain, gpu, full_size):

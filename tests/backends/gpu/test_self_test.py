@@ -47,6 +47,7 @@ def test_sound_kernels_are_tried_once(self_test, gpu, monkeypatch):
     assert ls.sample(logits, "TopK(1)").tolist() == [2]
 
 
+@pytest.mark.slow
 def test_misread_bfloat16_is_caught(self_test, gpu, monkeypatch):
     from logitsieve.backends.gpu import launch
 

@@ -90,6 +90,7 @@ def test_drafts_are_verified_without_waiting(gpu, no_waiting):
     assert found.state[1] + found.state[2] == pytest.approx(expected.state[1] + expected.state[2])
 
 
+@pytest.mark.slow
 def test_a_sampler_steps_without_waiting_and_can_still_go_back(gpu, no_waiting):
     given = {"seed": 3, "prompt": [[1], [], [2, 2, 2]]}
     ours = ls.Sampler(CHAINS, **given, **FLAG)

@@ -55,6 +55,7 @@ def check_every_use(model, network):
     assert_close(logits[1].numpy(), network, other[:45])
 
 
+@pytest.mark.sampled(23)
 @pytest.mark.parametrize("kind", architectures.KINDS)
 def test_an_architecture_is_right_or_refused(tmp_path, kind):
     network = architectures.build(tmp_path, kind)
@@ -75,6 +76,7 @@ def test_long_rope_on_both_sides_of_its_switch(tmp_path, kind):
     check_every_use(ls.load_model(tmp_path), network)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "kind", ["qwen3_5_text", "qwen3_next", "lfm2", "mamba2", "gemma3_text", "gpt_oss", "mamba"]
 )

@@ -94,6 +94,7 @@ def test_a_users_own_stage_is_never_guessed_at():
     run_counterexample(ls.audit(NotAgain()))
 
 
+@pytest.mark.slow
 @settings(max_examples=3 * settings.default.max_examples)
 @given(chains, st.integers(0, 2**32))
 def test_verdicts_and_idle_stages_hold_on_random_input(chain, seed):

@@ -32,6 +32,7 @@ def assert_same_distribution(chain, text, engine, seed=0, size=96):
         np.testing.assert_allclose(ls.probs(logits, other, **given), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @settings(max_examples=4 * settings.default.max_examples)
 @given(
     st.lists(stages(12) | stages(12, COMMON), max_size=4).map(ls.Chain),

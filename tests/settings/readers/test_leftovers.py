@@ -334,6 +334,7 @@ def hidden_settings(draw):
     return one_of(AROUND_ANYTHING)(text)
 
 
+@pytest.mark.slow
 @settings(max_examples=8 * settings.default.max_examples)
 @given(hidden_settings())
 def test_a_hidden_setting_never_gets_a_wrong_verdict(text):

@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import functools
+import glob
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,11 @@ class KernelError(RuntimeError):
     """The kernel cannot be built or loaded."""
 
 
+def _found(folder: Path, pattern: str) -> list[Path]:
+    """`Path.glob` can import a module, which Ctrl-C in a first call would leave half done."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207
+
+
 def library_name(precision: str, platform: str) -> str:
     """It holds a digest of all that the kernel is made from, so a stale one is never found.
 
@@ -30,7 +36,7 @@ def library_name(precision: str, platform: str) -> str:
     """
     values = (getattr(constants, name) for name in constants.__all__)
     plain = [{m.name: m.value for m in v} if isinstance(v, enum.EnumType) else v for v in values]  # type: ignore[var-annotated]
-    files = [path for pattern in _SOURCES for path in LIBRARIES.parent.glob(pattern)]
+    files = [path for pattern in _SOURCES for path in _found(LIBRARIES.parent, pattern)]
     digest = hashlib.sha256(repr(plain).encode())
     for path in sorted(files, key=Path.as_posix):
         digest.update(path.read_bytes())
@@ -54,8 +60,8 @@ def _load(precision: np.dtype[Any]) -> Any:
     """The entry point, or the reason why there is none."""
     if (platform := this_platform()) not in TARGETS:
         return f"it has no kernel for {platform}"
-    if not (found := list(LIBRARIES.glob(library_name(precision.name, platform)))):
-        is_stale = any(LIBRARIES.glob(f"kernel-{precision.name}-{platform}-*"))
+    if not (found := _found(LIBRARIES, library_name(precision.name, platform))):
+        is_stale = _found(LIBRARIES, f"kernel-{precision.name}-{platform}-*")
         problem = "is older than its source" if is_stale else "was not built when it was installed"
         return f"its kernel {problem}: run `logitsieve compile`"
     try:

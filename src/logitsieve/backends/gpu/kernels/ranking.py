@@ -46,7 +46,7 @@ def sort_best(row: Row, now: RowStats, count: tensor) -> tensor:
 def _exchange(row: Row, count: tensor, stride: tensor, partner: tensor) -> None:
     done = 0
     while done + (done & -stride) < count:
-        pairs = done + tl.arange(0, CHUNK)
+        pairs = tl.arange(0, CHUNK) + done
         first = pairs + (pairs & -stride)
         second = first ^ partner
         live = second < count
@@ -101,7 +101,7 @@ def _tail_free(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tens
     """-1 if the unlisted tokens could change the answer."""
     total, done = double(0.0), 0
     while done < listed:
-        total += tl.sum(_curvatures(row, now, done + tl.arange(0, CHUNK), listed))
+        total += tl.sum(_curvatures(row, now, tl.arange(0, CHUNK) + done, listed))
         done += CHUNK
     is_flat, is_whole = total / now.total <= double(FLAT_CURVE), listed >= now.count
     total = tl.where(is_flat, (listed - 2).to(tl.float64), total)
@@ -111,7 +111,7 @@ def _tail_free(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tens
 
     fewest, most, so_far, done = 0, 0, double(0.0), 0
     while done < listed:
-        slots = done + tl.arange(0, CHUNK)
+        slots = tl.arange(0, CHUNK) + done
         curvatures = tl.where(is_flat, 1.0, _curvatures(row, now, slots, listed))
         running, live = so_far + tl.cumsum(curvatures, 0), slots + 2 < listed
         fewest += tl.sum((live & (running / total <= op.a)).to(tl.int32))
@@ -127,7 +127,7 @@ def _tail_free(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tens
 def _top_h(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tensor:
     total, moment, done = double(0.0), double(0.0), 0
     while done < listed:
-        gap = _listed_gaps(row, now, done + tl.arange(0, CHUNK), listed)
+        gap = _listed_gaps(row, now, tl.arange(0, CHUNK) + done, listed)
         total += tl.sum(tl.exp(gap))
         moment += tl.sum(tl.exp(gap) * gap)
         done += CHUNK
@@ -135,7 +135,7 @@ def _top_h(row: Row, op: Instruction, now: RowStats, listed: tensor) -> tensor:
 
     kept, so_far, done = 0, double(0.0), 0
     while done < listed:
-        slots = done + tl.arange(0, CHUNK)
+        slots = tl.arange(0, CHUNK) + done
         gap = _listed_gaps(row, now, slots, listed)
         terms = tl.exp(gap) / total * (tl.log(total) - gap)
         shares = tl.where(entropy > 0, (so_far + tl.cumsum(terms, 0)) / entropy, 1.0)
