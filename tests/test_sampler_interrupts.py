@@ -56,6 +56,7 @@ def story(sampler, rows):
     return start, draws, sampler.generated, sampler.state
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("action", ACTIONS.values(), ids=ACTIONS)
 @pytest.mark.parametrize(
     ("chain", "rows", "steps"),

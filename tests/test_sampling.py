@@ -86,6 +86,7 @@ def test_an_empty_batch(shape, backend):
     assert ls.probs(logits, [], backend=backend).shape == shape
 
 
+@pytest.mark.sampled(0, backend="gpu")
 def test_lanes_seeds_and_steps(backend):
     def alone(**given):
         return [sample(LOGITS[i], **{k: v[i] for k, v in given.items()}) for i in range(6)]

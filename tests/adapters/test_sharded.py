@@ -76,7 +76,7 @@ STAGES = """Temperature(0.6) Temperature(3) TopK(7) TopK(3,ties='keep') TopK(150
     Smoothing(0.3,1.5) RepetitionPenalty(2,slope=0.4) RepetitionPenalty(2,3,decay=20)""".split()
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS)
 def test_any_order_of_the_common_stages(row, ranks):
     rng = np.random.default_rng(len(row))

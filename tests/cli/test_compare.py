@@ -96,6 +96,7 @@ def test_a_chain_that_generates_nothing_is_given_no_scores(compare, tmp_path):
     assert (tmp_path / "r.html").read_text().count("<circle") == len(MEASURES) + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_keeps_what_it_finished(sent, compare, monkeypatch, tmp_path):
     whole = json.loads(compare("--json", "--batch", 2, chains=["Ban([0])"]).stdout)

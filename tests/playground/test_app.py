@@ -73,6 +73,7 @@ def test_the_copied_command_generates_the_same_text(chain, ask):
     assert result.stdout.rstrip("\ufffd\n") == inert(text).rstrip("\n") != ""
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "setup",
     [
@@ -311,6 +312,7 @@ def test_another_site_may_link_to_the_page_but_not_frame_it(client):
     assert "default-src 'self'" in link.headers["Content-Security-Policy"]
 
 
+@pytest.mark.slow
 def test_the_command_answers_before_its_model_and_stops_cleanly(model_folder):
     command = [sys.executable, "-m", "logitsieve", "play", "--model", model_folder]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

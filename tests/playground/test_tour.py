@@ -1,4 +1,4 @@
-"""The page's main jobs, in a real Chromium. The other browser tests are `slow`."""
+"""The page's main jobs, in a real Chromium. Nearly all other browser tests are `slow`."""
 
 import re
 
@@ -29,6 +29,7 @@ def test_pasted_settings_are_audited_and_become_controls(visit):
     expect(page.get_by_role("textbox", name="RepetitionPenalty r")).to_have_value("1.3")
 
 
+@pytest.mark.slow
 def test_branching_by_keyboard_and_going_back(visit):
     page = visit()
     before = step(page, 4)

@@ -25,6 +25,7 @@ from scripts import engine_table
 
 # The site must build without these, so importing any of them is made to fail.
 ENGINES = ["llama_cpp", "mlx", "mlx_lm", "sglang", "torch", "transformers", "vllm"]
+QUICK = ("index", "sampling", "models", "server", "stages")
 SMALLER = {
     "compare": ["--prompts", "2", "--max-tokens", "4"],
     "serve": ["--port", "0"],
@@ -65,9 +66,12 @@ def run_command(line):
     return result.stdout
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.usefixtures("_sandbox")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem not in QUICK)) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_examples_run(page, request):
     if 'backend="gpu"' in page.read_text():
         request.getfixturevalue("gpu")

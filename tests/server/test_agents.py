@@ -87,6 +87,7 @@ def weather_agent(actor, family):
     return actor(family, after_the_prompt)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ask", [whole, streamed])
 @pytest.mark.parametrize("family", CALLS)
 def test_an_agent_loop_with_openais_client(serve_api, actor, family, ask):
@@ -102,6 +103,7 @@ def test_an_agent_loop_with_openais_client(serve_api, actor, family, ask):
     assert (choice.message.content, choice.finish_reason) == ("Take a coat.", "stop")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("family", CALLS)
 def test_pydantic_ais_default_output_type(serve_api, actor, family):
     from pydantic import BaseModel

@@ -57,6 +57,7 @@ def compiled(caplog, recwarn):
     assert [str(one.message) for one in recwarn if "Dynamo" in str(one.message)] == []
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_compiled_call_gives_the_eager_result(name, compiled):
     function = compiled(lambda x: CALLS[name](x * 2))
@@ -64,6 +65,7 @@ def test_a_compiled_call_gives_the_eager_result(name, compiled):
         torch.testing.assert_close(function(rows(seed)), CALLS[name](rows(seed) * 2))
 
 
+@pytest.mark.sampled(0, backend="gpu")
 @pytest.mark.parametrize("name", ["sample", "score", "Sampler.verify"])
 def test_on_every_backend(name, backend, compiled):
     found = compiled(lambda x: CALLS[name](x * 2, backend=backend))(rows())

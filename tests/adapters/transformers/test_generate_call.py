@@ -44,6 +44,7 @@ def translator():
     return transformers.MBartForConditionalGeneration(transformers.MBartConfig(**SMALL)).eval()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2}])
 @pytest.mark.parametrize("kept", [1, 5, NEW])
 def test_a_prompt_that_continues_the_last_text_starts_afresh(model, kwargs, kept, options):

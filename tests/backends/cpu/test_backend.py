@@ -18,7 +18,7 @@ def check_against_reference(call, seed):
     assume(is_like_reference(call, seed, "cpu"))
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("stage", WITH_KERNELS)
 @given(data=st.data(), seed=seeds)
 def test_each_stage(stage, data, seed):

@@ -40,6 +40,7 @@ def slower_level(request, monkeypatch):
     loading._load.cache_clear()
 
 
+@pytest.mark.sampled(2)
 @given(call=calls(), seed=st.integers(0, 2**64 - 1))
 def test_a_slower_level_is_like_the_reference(slower_level, call, seed):
     assume(is_like_reference(call, seed, "cpu"))

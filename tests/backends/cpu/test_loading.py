@@ -97,6 +97,7 @@ def test_compile_prints_the_paths():
     assert sorted(map(Path, result.stdout.splitlines())) == sorted(loading.LIBRARIES.glob("kern*"))
 
 
+@pytest.mark.slow
 def test_a_failed_compile_names_the_cause_and_keeps_the_old_files(package):
     change(package, "backends/cpu/kernels/gumbel_max.py", "FEW = 64", "FEW = undefined_name")
     before = set(package.glob("backends/cpu/lib/*"))
@@ -114,6 +115,7 @@ def build_wheel(project, folder):
     return wheel.name, result.stderr
 
 
+@pytest.mark.slow
 def test_an_install_succeeds_where_the_kernel_cannot_be_built(package, tmp_path):
     change(package, "backends/cpu/kernels/gumbel_max.py", "FEW = 64", "FEW = undefined_name")
     (source := tmp_path / "project" / "src").mkdir(parents=True)

@@ -78,6 +78,7 @@ with pytest.raises(RuntimeError, match=words):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["triton", "logitsieve.backends.gpu.kernels.layout"])
 def test_a_failed_import_is_named(gpu, module):
     code = BROKEN.format(module=module)

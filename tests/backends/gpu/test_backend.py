@@ -53,7 +53,7 @@ def test_draws_on_real_rows(real, gpu, full_size):
     assert differing < draws / 10_000
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("stage", [cls for cls in STAGES.values() if cls is not ls.Between])
 def test_each_stage_on_real_rows(stage, real, full_size):
     chain = ls.Temperature(1.2) | usual(stage) | ls.PresencePenalty(0.3)
@@ -138,6 +138,7 @@ def test_offsets_past_2_to_the_31(gpu):
         assert ls.sample(logits, chain, seed=1, backend="gpu").tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_tail_free_on_a_row_that_it_must_sort_whole(gpu):
     found = ls.logprobs(torch.zeros(2500, device=gpu), "TailFree(0.2)", backend="gpu")
     expected = ls.logprobs(torch.zeros(2500), "TailFree(0.2)", backend="reference")

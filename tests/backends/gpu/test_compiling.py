@@ -67,6 +67,7 @@ def test_every_kernel_compiles_and_a_new_chain_compiles_nothing(capability, dtyp
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "words"),
     [("", "torch finds no CUDA device"), ("sys.modules['triton'] = None", 'install ".[gpu]"')],

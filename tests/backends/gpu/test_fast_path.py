@@ -66,6 +66,7 @@ def test_it_verifies_drafts_alone(gpu):
     assert found.tokens.tolist() == expected.tokens.tolist()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("chain", "top"),
     [

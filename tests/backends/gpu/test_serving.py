@@ -46,6 +46,7 @@ def test_a_bad_tensor_is_named(name, values, words, gpu):
         ls.sample(STEPS[0].to(gpu), "", backend="gpu", **{name: torch.tensor(values, device=gpu)})
 
 
+@pytest.mark.slow
 def test_a_prepared_batch_runs_smoothing_and_penalties_that_depend_on_age(gpu):
     chains = [
         "Smoothing(0.3, 1.5) | XTC(0.05, ties='keep')",
@@ -110,6 +111,7 @@ def test_a_sampler_steps_without_waiting_and_can_still_go_back(gpu, no_waiting):
     assert ours.state[1] == pytest.approx(theirs.state[1])
 
 
+@pytest.mark.slow
 def test_a_sampler_outgrows_its_first_buffers(gpu, monkeypatch):
     monkeypatch.setattr("logitsieve.backends.gpu.device_history.SPARE", 1)
     sampler = ls.Sampler("NoRepeatNGram(1) | Greedy()", backend="gpu")
@@ -117,6 +119,7 @@ def test_a_sampler_outgrows_its_first_buffers(gpu, monkeypatch):
     assert [sampler(logits).item() for _ in range(8)] == sampler.generated == list(range(8))
 
 
+@pytest.mark.slow
 def test_a_call_replays_with_new_tensors(gpu, capture):
     logits, seed, step = STEPS[0].clone().to(gpu), *torch.zeros(2, 3, dtype=int, device=gpu)
     generated = torch.full((3, 4), -1, device=gpu)
@@ -148,6 +151,7 @@ def test_what_cannot_replay_is_refused(call, words, gpu, capture):
         capture(lambda: call(logits))
 
 
+@pytest.mark.slow
 def test_a_chain_too_long_to_be_cached_can_be_captured(gpu, capture):
     logits, chain = STEPS[0].to(gpu), f"Ban({list(range(47))}) | TopK(5)" + " " * 5000
     ls.sample(logits, chain, seed=1, **FLAG)

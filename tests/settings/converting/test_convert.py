@@ -47,6 +47,7 @@ def test_an_exact_conversion_reads_back_to_the_same_distribution(chain, engine, 
         assert_same_distribution(chain, result.text, engine, seed)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("case", read_cases("engine-vectors")[::3], ids=lambda case: case["engine"])
 def test_real_settings_convert_to_their_own_engine_and_soundly_to_others(case):
     source = ls.parse_settings(case["settings"], case["engine"])
