@@ -28,7 +28,7 @@ def serve(rank, count, store, jobs):
             jobs.send(error)
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
 def ranks(request, tmp_path_factory):
     """Runs a function on every rank, and gives what each returned or raised."""
     for dtype in (np.float32, np.float64):  # So that the ranks need not each compile the kernel.

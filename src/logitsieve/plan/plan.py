@@ -91,7 +91,9 @@ class Plan:
 
     def branch_after(self, prompt: Ids, generated: Ids) -> "Plan":
         """The plan that runs after this history."""
-        return self.branches[self.tracker().branch(prompt, generated)] if self.between else self
+        if not self.between:
+            return self
+        return self.branches[self.tracker().branch_once(prompt, generated)]
 
     @functools.cached_property
     def segments(self) -> tuple[Self, ...]:

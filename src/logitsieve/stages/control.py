@@ -153,6 +153,18 @@ class SpanTracker:
         # It starts again if the history has other tokens than those that were forced.
         return FORCED + (spent - max(self._budget, last.spent)) % self._closing_length
 
+    def branch_once(self, prompt: Ids, generated: Ids) -> int:
+        """The same for a tracker that is not used again, which need not find every marker."""
+        may_be_spent = self._budget is not None and len(generated) >= self._budget
+        if may_be_spent or len(self._start) + len(self._end) > 2:
+            return self.branch(prompt, generated)
+        for text in filter(len, (generated, prompt)):
+            start = (text == self._start[0]).tobytes().rfind(1)
+            end = (text == self._end[0]).tobytes().rfind(1)
+            if start != end:
+                return INSIDE if start > end else OUTSIDE
+        return OUTSIDE
+
     def rewind_to(self, length: int) -> None:
         self._length = min(self._length, length)
         while self._found and self._found[-1].stop > length:
