@@ -61,6 +61,12 @@ def test_parallel_calls(actor, family, choice):
     assert (functions(one), one.finish_reason) == ([OSLO], "tool_calls")
 
 
+def test_a_line_break_after_a_required_call_forces_no_second_one(actor):
+    model = actor("qwen3_5_think", f"</think>{CALLS['qwen3_5_think']}\n")
+    reply = reply_of(model, tool_choice="required")
+    assert (functions(reply), reply.text, reply.finish_reason) == ([OSLO], "", "tool_calls")
+
+
 def test_text_before_a_call_is_the_answer(actor):
     model = actor("qwen2_5", f"Let me look.\n{CALLS['qwen3']}")
     reply = reply_of(model)

@@ -67,7 +67,8 @@ class _Writer:
             calls = [self._call(tool, bool(use.required)) for tool in use.required or use.tools]
             call = self._rule(" | ".join(calls))
             repeats = use.is_parallel and self._format.syntax != "harmony"
-            bodies.append(call + f" ({_SPACE} {call})*" * repeats)
+            # Some models end a call with a line break, which must not commit them to another.
+            bodies.append(call + f" ({_SPACE} {call})* {_SPACE}" * repeats)
         main = f"start: {self._reasoning(start.prefix)} {self._rule(' | '.join(bodies))}"
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([main, *self._lines])}]})
 
