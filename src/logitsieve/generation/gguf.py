@@ -53,6 +53,7 @@ class GgufModel(LoadedModel):
             raise ValueError(f"llama.cpp cannot load the model {path!r}") from error
         # It takes llama.cpp's remarks on each new context for errors. Real ones raise here.
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+        logging.getLogger("transformers").addFilter(_is_not_about_torch)
         weakref.finalize(self.llama, _close, weakref.ref(self.llama))
         self.name, self.tokenizer, metadata = name, Tokenizer(self.llama), self.llama.metadata
         self.path, self.stored_settings = path, path_reader(Path(path))(None).entries
@@ -126,6 +127,11 @@ class GgufModel(LoadedModel):
 
     def new_cache(self) -> KVCache:
         return _GgufKVCache(self)
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    """transformers only splits this model's replies, but warns as it is imported without torch."""
+    return "PyTorch was not found" not in record.getMessage()
 
 
 def _gpu_layers(options: LoadOptions) -> int:
