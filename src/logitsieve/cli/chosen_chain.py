@@ -87,13 +87,13 @@ class ChosenChain:
             self.seed = None if seed is None or seed < 0 or seed == 2**32 - 1 else seed
         self._check_guidance(self.shown)
 
-    def for_model(self, model: LoadedModel, is_chat: bool) -> Chain:
+    def for_model(self, model: LoadedModel, is_chat: bool, default: str = DEFAULT_CHAIN) -> Chain:
         """The chain with ids for its text. If none was given, it is the model's own."""
         if self.is_given:
             return self.with_ids(
                 model.texts, model.path or model.name, model.end_tokens_for(is_chat)
             )
-        self.shown, self.origin = models_chain(model, is_chat)
+        self.shown, self.origin = models_chain(model, is_chat, default)
         return model.texts.resolve(self.shown)
 
     def whole(self, model: LoadedModel) -> Chain:

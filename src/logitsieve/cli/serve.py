@@ -8,7 +8,7 @@ import typer
 from logitsieve.cli import constraints, options
 from logitsieve.cli.chosen_chain import ChosenChain
 from logitsieve.cli.output import say
-from logitsieve.generation.chains import models_chain, with_thinking
+from logitsieve.generation.chains import with_thinking
 from logitsieve.generation.chat_options import template_variables
 from logitsieve.generation.loading import open_model
 from logitsieve.generation.messages import ChatOptions, ToolUse
@@ -81,14 +81,11 @@ def serve(
     mode = options.read_thinking(thinking)
     loading = LoadOptions(device, dtype, context_size, gpu_layers, threads)
     with listening(host, port) as listener:
-        loaded, choice, inside = open_model(model, loading), None, chosen.thinking.chain
-        if chosen.is_given:
-            with_ids = chosen.for_model(loaded, is_chat=True)
-            choice = ResolvedChain(chosen.shown, with_ids)
-        else:
-            chosen.shown, chosen.origin = models_chain(loaded, is_chat=True, default="")
+        loaded, inside = open_model(model, loading), chosen.thinking.chain
+        with_ids = chosen.for_model(loaded, is_chat=True, default="")
+        choice = ResolvedChain(chosen.shown, with_ids) if chosen.is_given else None
         # A mistake in the options is told now, and not to the first client.
-        whole = with_thinking(loaded, choice.chain if choice else chosen.shown, chosen.thinking)
+        whole = with_thinking(loaded, with_ids, chosen.thinking)
         checked_chain(loaded, whole, negative_prompt is not None)
         if mode is not None:
             template_variables(loaded.chat_template, ChatOptions(mode), ToolUse())

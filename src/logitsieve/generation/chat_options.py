@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from logitsieve.generation.chat_template import ChatTemplate, Variables
-from logitsieve.generation.messages import ChatOptions, ToolUse, read_tools
+from logitsieve.generation.messages import ChatOptions, OptionError, ToolUse, read_tools
 from logitsieve.generation.response_formats import CALLS, REASONING
 from logitsieve.stages.parameters import brief
 
@@ -19,20 +19,8 @@ _RESERVED = re.compile(
 )
 
 
-class OptionError(ValueError):
-    """An argument that this model cannot honour."""
-
-    def __init__(self, name: str, message: str) -> None:
-        super().__init__(message)
-        self.name = name
-
-
 def usable_tools(template: ChatTemplate, options: ChatOptions) -> ToolUse:
-    try:
-        use = read_tools(options)
-    except ValueError as error:
-        name = "tool_choice" if str(error).startswith("tool_choice") else "tools"
-        raise OptionError(name, str(error)) from None
+    use = read_tools(options)
     if use.tools and not template.writes_tools:
         if use.required:
             message = "tool_choice asks for a call, but this model's chat template has no tools"
@@ -49,6 +37,8 @@ def usable_tools(template: ChatTemplate, options: ChatOptions) -> ToolUse:
 
 def unread_options(template: ChatTemplate, given: Mapping[str, Any]) -> list[str]:
     """The names that mean nothing to this template."""
+    if not given:
+        return []
     known = {*re.findall(r"\w+", template.source), *_CONTROLS, _SWITCHES[0]}
     return [name for name in given if name not in known and not _RESERVED.fullmatch(name)]
 
@@ -58,7 +48,7 @@ def template_variables(template: ChatTemplate, options: ChatOptions, use: ToolUs
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise TypeError(f"template_options must be a dict of names, not {brief(given)}")
     variables = {name: value for name, value in given.items() if value is not None}
-    for name in unread_options(template, variables) if variables else ():
+    for name in unread_options(template, variables):
         raise OptionError("template_options", f"this chat template has no option {brief(name)}")
     for name, value in variables.items():
         if _RESERVED.fullmatch(name):

@@ -17,6 +17,14 @@ MAX_TOOLS = 512
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
+class OptionError(ValueError):
+    """An argument that this model cannot honour."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 @dataclass(frozen=True)
 class ChatOptions:
     """What a caller asks of a chat, besides its messages. The values are not checked yet."""
@@ -39,7 +47,32 @@ class ToolUse(NamedTuple):
 
 
 def read_tools(options: ChatOptions) -> ToolUse:
-    given = options.tools or ()
+    try:
+        tools = _by_name(options.tools or ())
+    except ValueError as error:
+        raise OptionError("tools", str(error)) from None
+    offered, choice = tuple(tools.values()), options.tool_choice
+    if choice in (None, "auto", "none"):
+        return ToolUse(offered * (choice != "none"), (), options.parallel_tool_calls)
+    if choice == "required":
+        if not offered:
+            raise OptionError("tool_choice", 'tool_choice is "required", but there are no tools')
+        return ToolUse(offered, offered, options.parallel_tool_calls)
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+        raise OptionError(
+            "tool_choice",
+            'tool_choice must be "auto", "none", "required" or {"type": "function", "function": '
+            f'{{"name": ...}}}}, not {brief(choice)}',
+        )
+    if name not in tools:
+        raise OptionError(
+            "tool_choice", f"tool_choice names {brief(name)}, which is not among the tools"
+        )
+    return ToolUse(offered, (tools[name],), False)
+
+
+def _by_name(given: Any) -> dict[str, Tool]:
     if not isinstance(given, list | tuple):
         raise TypeError(f"tools must be a list, not {brief(given)}")
     if len(given) > MAX_TOOLS:
@@ -48,22 +81,7 @@ def read_tools(options: ChatOptions) -> ToolUse:
     for index, tool in enumerate(map(_read_tool, given, range(len(given)))):
         if tools.setdefault(name := tool["function"]["name"], tool) is not tool:
             raise ValueError(f"tool {index} has the same name as an earlier one, {name!r}")
-    offered, choice = tuple(tools.values()), options.tool_choice
-    if choice in (None, "auto", "none"):
-        return ToolUse(offered * (choice != "none"), (), options.parallel_tool_calls)
-    if choice == "required":
-        if not offered:
-            raise ValueError('tool_choice is "required", but there are no tools')
-        return ToolUse(offered, offered, options.parallel_tool_calls)
-    function = choice.get("function") if isinstance(choice, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
-        raise ValueError(
-            'tool_choice must be "auto", "none", "required" or {"type": "function", "function": '
-            f'{{"name": ...}}}}, not {brief(choice)}'
-        )
-    if name not in tools:
-        raise ValueError(f"tool_choice names {brief(name)}, which is not among the tools")
-    return ToolUse(offered, (tools[name],), False)
+    return tools
 
 
 def _read_tool(given: Any, index: int) -> Tool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitsieve.core.arrays import is_tensor, to_numpy
+from logitsieve.core.arrays import to_numpy
 from logitsieve.generation.cache_pool import CachePool
 from logitsieve.generation.detokenizer import UNFINISHED, Detokenizer
 from logitsieve.generation.loop import FinishReason, GenerationLoop
@@ -124,7 +124,7 @@ def _scored_prompt(loop: GenerationLoop, text: str) -> Generator[None, None, lis
         following = ids[first : first + _SCORED_AT_ONCE]
         rows = loop.runner.cache.logits(ids[: first + len(following) - 1], len(following))
         for token, logits in zip(following, rows, strict=True):
-            row = logprobs(to_numpy(logits.float(), "logits") if is_tensor(logits) else logits, "")
+            row = logprobs(to_numpy(logits, "logits"), "")
             best = np.argpartition(-row, min(top, len(row) - 1))[:top].tolist()
             best.sort(key=lambda one: (-row[one], one))
             alternatives = [_token(model, one, float(row[one])) for one in best]

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from logitsieve.chain import Chain
 from logitsieve.generation.chains import ThinkingOptions, with_thinking
-from logitsieve.generation.chat_options import OptionError, unread_options
+from logitsieve.generation.chat_options import unread_options
 from logitsieve.generation.grammar import Grammar
-from logitsieve.generation.messages import ChatOptions
+from logitsieve.generation.messages import ChatOptions, OptionError
 from logitsieve.generation.model import LoadedModel, ReplyStart
 from logitsieve.generation.phrases import avoided_phrases, read_strings, stop_strings
 from logitsieve.generation.reply_grammar import reply_rules
@@ -146,10 +146,13 @@ def _with_thinking(
     if body.thinking_chain is not None:
         inside = from_text(config.model, body.thinking_chain, "thinking_chain")
     param, budget = body.budget or ("thinking_chain", config.thinking_budget if inherits else None)
+    budget = None if budget == -1 else budget
+    if inside is None and budget is None:
+        return choice
 
     def joined(outside: Chain, its_inside: Chain | None) -> Chain:
         message = body.reasoning_budget_message or ""
-        options = ThinkingOptions(its_inside, None if budget == -1 else budget, message)
+        options = ThinkingOptions(its_inside, budget, message)
         return _about(param, with_thinking, config.model, outside, options)
 
     shown, chain = (joined(*pair) for pair in zip(choice, inside or (None, None), strict=True))

@@ -8,6 +8,8 @@ from logitsieve.settings.rules import RULES, Assembly
 from logitsieve.settings.values import SettingError
 from logitsieve.stages.base import Builtin
 
+TURNED_OFF = "this value turns it off"
+
 
 class EngineStage(NamedTuple):
     """A stage of an engine's chain, and where it came from."""
@@ -100,10 +102,10 @@ def why_unused(profile: Profile, values: Mapping[str, Any], name: str) -> str | 
         if mode.when:
             because = " and ".join(f"{key} is {str(values[key]).lower()}" for key in mode.when)
             return f"{profile.name} skips it when {because}"
-        return "this value turns it off" if not values[name] else "mirostat is off"
+        return TURNED_OFF if not values[name] else "mirostat is off"
     causes = {_why_off(profile, slot, values) for slot in users}
     if name in causes:
-        return "this value turns it off"
+        return TURNED_OFF
     if None not in causes and len(causes) > 1:
         return "every stage that uses it is off"
     if None not in causes:

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 from logitsieve.chain import Chain
 from logitsieve.core.tokenizer import TokenTexts
-from logitsieve.settings.assembly import EngineStage, assemble, slots_in_order, why_unused
+from logitsieve.settings.assembly import (
+    TURNED_OFF,
+    EngineStage,
+    assemble,
+    slots_in_order,
+    why_unused,
+)
 from logitsieve.settings.engines import PROFILES, native_name
 from logitsieve.settings.engines.kobold import KOBOLDCPP
 from logitsieve.settings.engines.llama import LLAMA_CPP, LLAMA_CPP_2024
@@ -53,7 +59,6 @@ _API_TYPES = {"ooba": WEBUI, "koboldcpp": KOBOLDCPP, "llamacpp": LLAMA_CPP, "vll
 """What SillyTavern calls the engine that a request is meant for."""
 # llama-server refuses these values, but front ends send them and their meaning is plain.
 _TOLERATED = {setting.remark[1] for setting in LLAMA_CPP.settings.values() if setting.remark}
-_TURNED_OFF = "this value turns it off"
 
 
 def _own_profile() -> Profile:
@@ -177,7 +182,7 @@ def chain_of_fields(
             unused[name] = finding.message
     for own in stated.keys() - {name for step in steps for name in step.settings}:
         why = why_unused(profile, values, own)
-        if why not in (None, _TURNED_OFF) and stated[own] not in ({}, []):
+        if why not in (None, TURNED_OFF) and stated[own] not in ({}, []):
             unused[names[own]] = str(why)
     steps = _in_order(steps, given, dialect, unused)
     shown, chain = Chain(step.stage for step in steps), Chain(step.runnable for step in steps)
