@@ -6,13 +6,13 @@ import inspect
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from logitsieve.chain import Chain, Stage
 from logitsieve.stages.base import STAGES
 from logitsieve.support.limits import MAX_CHAIN_BYTES, MAX_STAGES, is_over
+from logitsieve.support.python_source import parse_expression
 from logitsieve.support.terminal import visible
 from logitsieve.support.torch_tracing import eager
 
@@ -158,9 +158,7 @@ class _Parser:
         if not self.source:
             return []
         try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(self.source, mode="eval").body
-            return [read(self, node) for node in _split(tree)]
+            return [read(self, node) for node in _split(parse_expression(self.source))]
         except SyntaxError as error:
             offset = error.offset - 1 if error.offset else len(self.source)
             problem = "expected stages joined by |, as in TopK(40) | Temperature(0.8)"

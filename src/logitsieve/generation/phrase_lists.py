@@ -4,9 +4,9 @@ import ast
 import csv
 import json
 import re
-import warnings
 
 from logitsieve.stages.parameters import brief
+from logitsieve.support.python_source import parse_expression
 
 _EDGES = re.compile(r"^[\ufeff\u200b]+|(?<![\ufeff\u200b])[\ufeff\u200b]+$")
 _FENCE = re.compile(r"(```|~~~)\s*\w*")
@@ -67,8 +67,8 @@ def _from_literal(text: str, name: str) -> list[str]:
     except (json.JSONDecodeError, RecursionError) as error:
         start = _LITERAL.match(text)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                listed = ast.literal_eval(text[start.end() if start else 0 :])
+            literal = text[start.end() if start else 0 :].lstrip()
+            listed = ast.literal_eval(parse_expression(literal))
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             raise ValueError(f"{name} is not valid JSON: {error}") from None
         # Python would join them into one phrase.

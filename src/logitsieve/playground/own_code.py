@@ -5,9 +5,9 @@ import contextlib
 import itertools
 import re
 import shlex
-import warnings
 from typing import NamedTuple
 
+from logitsieve.support.python_source import parse_module
 from logitsieve.syntax import starts_with_stage
 
 _COMMAND = re.compile(r"(?<![^\s/\\])logitsieve(?:\.exe)?\s+(?:generate|chat|explain|serve)\b")
@@ -45,8 +45,7 @@ def _read_program(text: str) -> OwnCode | None:
     if not any(starts_with_stage(text[found.end() :]) for found in _ASSIGNMENT.finditer(text)):
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
+        tree = parse_module(text)
     except (SyntaxError, RecursionError, MemoryError):
         return None
     values = (node.value for node in tree.body if isinstance(node, ast.Assign))

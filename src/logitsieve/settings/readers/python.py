@@ -4,7 +4,6 @@ import ast
 import contextlib
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from logitsieve.settings.readers.python_values import Values, name_of
 from logitsieve.settings.readers.recognition import Guess
 from logitsieve.settings.readers.source import Format, NotThisFormatError, ReadOptions, Source
 from logitsieve.support.limits import MAX_NESTING, refuse_a_long_script
+from logitsieve.support.python_source import parse_module
 
 _CALLS = r"""SamplingParams | GenerationConfig | \.generate | responses\.create | ollama\.chat
     | [cC]ompletions?\.(?:create|parse|stream) | create_(?:chat_)?completion | make_sampler
@@ -134,8 +134,7 @@ def _parse(text: str) -> tuple[ast.Module, str, str]:
 
 def _tree(code: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of escapes in the user's strings.
-            return ast.parse(code)
+        return parse_module(code)
     except (RecursionError, MemoryError):
         raise ValueError("the Python is nested too deeply") from None
     except ValueError as error:
