@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import urllib.parse
 
 import pytest
 from playwright.sync_api import expect
@@ -175,6 +176,18 @@ def test_with_phrases_step_adds_the_one_token_that_is_marked_as_drawn(visit):
     page.get_by_label("Ask about a word").fill("dark")
     expect(page.locator(".answers p").first).to_contain_text("Allow(['sea', 'lamp']), stage 1.")
     assert step(page, 2) == [" lamp", " lamp"]
+
+
+def test_a_word_begun_with_a_phrase_goes_on_after_a_reload_with_another_chain(visit):
+    chain = "Allow([290, 88]) | LogitBias({290: 60}) | PresencePenalty(120)"
+    page = visit(chain=chain, avoid="sea")
+    assert step(page, 1) == [" sea"]
+    expect(page).to_have_url(re.compile("midword=0"))
+    saved = dict(urllib.parse.parse_qsl(page.url.partition("#")[2]))
+    page = visit(**saved | {"chain": "Allow([12, 88]) | LogitBias({12: 60})"})
+    expect(page.locator(".bars [data-tag=drawn] code")).to_have_text("x")
+    button(page, "Step").click()
+    expect(page.locator(".token")).to_have_text([" sea", "x"])
 
 
 def test_a_word_that_would_be_avoided_is_not_just_called_kept(visit):

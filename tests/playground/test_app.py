@@ -35,7 +35,8 @@ def ask(client):
 
 def after(steps):
     masked = {position: step["masked"] for position, step in enumerate(steps)}
-    return {"tokens": [step["id"] for step in steps], "masked": masked}
+    midword = bool(steps and steps[-1].get("midword"))
+    return {"tokens": [step["id"] for step in steps], "masked": masked, "midword": midword}
 
 
 def write(ask, count, **body):
@@ -118,6 +119,27 @@ def test_each_step_writes_the_token_that_the_chart_marks_as_drawn(avoid, ask, ti
     whole = ls.generate(tiny, PROMPT, setup["chain"], 3, 24, avoid=avoid.split("\n")).tokens
     assert drawn == [step["id"] for step in steps] == whole[:12]
     assert any(step["avoided"] for step in steps)
+
+
+def test_a_phrase_that_step_wrote_as_the_start_of_a_word_is_not_left_whole(ask, tiny):
+    # Only " sea" can come first, and of " sea", "," and "x" only the last can follow it.
+    chain = (
+        "Allow([290, 12, 88]) | LogitBias({290: 60}) | PresencePenalty(120) | Temperature(5)"
+        "| MinP(0.01)"
+    )
+    for seed in range(4):
+        steps = write(ask, 2, chain=chain, avoid="sea", seed=seed)
+        whole = ls.generate(tiny, PROMPT, chain, seed, 8, avoid="sea")
+        assert "".join(step["text"] for step in steps) == whole.text[:5] == " seax"
+
+    def follows(chain, **page):
+        return ask("step", chain=chain, avoid="sea", **after(steps[:1]) | page)
+
+    prefers_a_comma = "Allow([12, 88]) | LogitBias({12: 60})"
+    assert follows(prefers_a_comma, midword=False)["text"] == ","  # The user chose " sea".
+    assert follows(prefers_a_comma)["text"] == "x"
+    for ends_the_word in ("Allow([264])", "Allow([0])", "LogitBias({264: 60})"):
+        assert "began a longer word" in follows(ends_the_word)["error"]
 
 
 @pytest.mark.parametrize(

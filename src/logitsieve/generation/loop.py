@@ -65,10 +65,10 @@ class GenerationLoop:
     def tokens(self) -> list[int]:
         return self.sampler.tokens[: self.count]
 
-    def go_to(self, tokens: list[int], masked: Mapping[int, list[int]]) -> None:
-        """Go on from a text that is given, and final."""
+    def go_to(self, tokens: list[int], masked: Mapping[int, list[int]], midword: bool) -> None:
+        """Go on from a text that is given, and final. With `midword`, its last word must go on."""
         self.sampler.go_to(tokens, masked)
-        self.output.go_to(tokens)
+        self.output.go_to(tokens, midword)
         self.text, self.count, self.finish_reason = self.output.text, len(tokens), None
 
     def step(self) -> str:

@@ -49,6 +49,8 @@ class OutputProcessor:
         self._stops, self._phrases = request.stops, request.phrases
         self._pending = [_Pending(0, 0)]
         """One for each number of tokens, so that they rewind too."""
+        self._given = 0
+        """How many tokens `go_to` last took."""
         self.text = ""
         """All of it, up to any stop string."""
         self.is_stopped = False
@@ -102,14 +104,26 @@ class OutputProcessor:
         is_special = token in self._model.special_tokens
         return not is_special and bool(_WORD_START.match(self._model.texts.text_of(token)))
 
-    def go_to(self, tokens: list[int]) -> None:
-        """Take a text that cannot change. A phrase that is already whole in it is let be."""
-        self.rewind_to(kept := shared_length(self.detokenizer.tokens, tokens))
+    def go_to(self, tokens: list[int], midword: bool) -> None:
+        """Take a text that cannot change. A phrase that is already whole in it is let be.
+
+        With `midword`, its last word is known to go on, so a phrase that it ends in is not whole.
+        """
+        # What was let be at the end of the last such text must be looked at afresh.
+        kept = min(shared_length(self.detokenizer.tokens, tokens), max(self._given - 1, 0))
+        self.rewind_to(kept)
         for token in tokens[kept:]:
             self.add(token, has_ended=False)
-        start = self._pending[-1].open_from
-        if self._phrases and self._phrases.search(self.text, start, has_ended=True).match:
+        self._given = len(tokens)
+        if not midword and self.ends_in_a_phrase(len(tokens)):
             self._pending[-1] = _Pending(len(self.text), len(tokens))
+
+    def ends_in_a_phrase(self, count: int) -> bool:
+        """Whether the text would, if it were to end after this many tokens."""
+        if self._phrases is None or count >= len(self.detokenizer.lengths):
+            return False
+        text, start = self.text[: self.detokenizer.lengths[count]], self._pending[count].open_from
+        return self._phrases.search(text, start, has_ended=True).match is not None
 
     def rewind_to(self, count: int) -> None:
         self.detokenizer.rewind_to(count)

@@ -73,5 +73,7 @@ class StepRequest(PageState):
     """The text's tokens from this point on."""
     masked: dict[int, Annotated[list[Token], Field(fail_fast=True)]] = {}
     """For the positions where the text went back, the tokens that it did not take there."""
+    midword: bool = False
+    """The text ends in a phrase to avoid, which was written only as the start of a longer word."""
     word: Text = ""
     """One to report on."""

@@ -79,8 +79,7 @@ class TextStepper:
         with self._loop_for(page) as (loop, names):
             masked, avoided = page.masked, []
             if loop.request.phrases:  # Only the tokens that follow tell whether this one can stay.
-                loop.go_to(list(page.tokens), page.masked)
-                _advance(loop)
+                _advance_from(page, loop)
                 found = _backtracks(loop, position)
                 masked, avoided = masked | {position: found["masked"]}, found["avoided"]
 
@@ -131,11 +130,14 @@ class TextStepper:
             return self._describe(page, page.token)
         position = len(page.tokens)
         with self._loop_for(page) as (loop, _):
-            loop.go_to(list(page.tokens), page.masked)
-            token = _advance(loop)[position]
+            token = _advance_from(page, loop)[position]
             branch = _branches(loop.request, page.tokens)[-1]
-            side = {"inside": branch != OUTSIDE, "forced": branch >= FORCED}
-            return self._describe(page, token) | _backtracks(loop, position) | side
+            marks = {
+                "inside": branch != OUTSIDE,
+                "forced": branch >= FORCED,
+                "midword": loop.output.ends_in_a_phrase(position + 1),
+            }
+            return self._describe(page, token) | _backtracks(loop, position) | marks
 
     def repeat(self, page: PageState) -> Replay:
         """How `generate` comes closest to writing these tokens."""
@@ -216,8 +218,6 @@ class TextStepper:
             raise TextError("the negative prompt and the text fill this model's context")
         try:
             yield named
-        except UnavoidablePhraseError as error:
-            raise TextError(str(error)) from None
         except (RowError, NoTokenError) as error:
             if error.position is None:
                 raise
@@ -274,6 +274,15 @@ def _advance(loop: GenerationLoop) -> list[int]:
     raise TextError(f"no way round the phrases to avoid was found in {_MOST_DRAWS} draws")
 
 
+def _advance_from(page: StepRequest, loop: GenerationLoop) -> list[int]:
+    loop.go_to(list(page.tokens), page.masked, page.midword)
+    try:
+        return _advance(loop)
+    except (UnavoidablePhraseError, TextError) as error:
+        advice = ". The last token began a longer word: click it, and choose another"
+        raise TextError(f"{error}{advice * page.midword}") from None
+
+
 def _backtracks(loop: GenerationLoop, position: int) -> dict[str, Any]:
     masked = loop.sampler.masked.get(position, {})
     return {"masked": list(masked), "avoided": list(dict.fromkeys(filter(None, masked.values())))}
@@ -283,7 +292,7 @@ def _phrase_made_by(word: Spelling, loop: GenerationLoop, page: StepRequest) -> 
     """The phrase to avoid that the text would hold if it went on with this word."""
     if loop.request.phrases is None:
         return None
-    loop.go_to(list(page.tokens), page.masked)
+    loop.go_to(list(page.tokens), page.masked, page.midword)
     matches = [loop.output.add(token, count == len(word)) for count, token in enumerate(word, 1)]
     loop.output.rewind_to(len(page.tokens))
     return next((match.phrase for match in matches if match), None)

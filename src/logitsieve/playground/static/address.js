@@ -1,6 +1,7 @@
 // The page's state as the address's fragment. People keep these links, so the names must stay.
 
 const LANES = ["", "2"];
+const MARKS = ["forced", "midword"]; // Each is saved as the positions of the tokens that have it.
 
 export function readAddress(catalogue) {
   const found = new URLSearchParams(location.hash.slice(1));
@@ -17,20 +18,23 @@ export function readAddress(catalogue) {
     lanes: LANES.filter((n) => !n || found.has(`chain${n}`)).map((n) => ({
       source: found.get(`chain${n}`) ?? catalogue.chain,
       engine: found.get(`engine${n}`) ?? "",
-      tokens: readTokens(found.get(`tokens${n}`), found.getAll(`back${n}`), found.get(`forced${n}`)),
+      tokens: readTokens(found, n),
       text: found.get(`text${n}`) ?? "",
     })),
   };
 }
 
 // A backtrack is a position, the ids that were masked there, and the phrases: "3 17.52", then a line each.
-function readTokens(ids, backtracks, forced) {
-  const tokens = (ids?.match(/\d+/g) ?? []).map((id) => ({ id: Number(id) }));
-  for (const [numbers, ...avoided] of backtracks.map((backtrack) => backtrack.split("\n"))) {
+function readTokens(found, n) {
+  const numbersIn = (name) => (found.get(name + n)?.match(/\d+/g) ?? []).map(Number);
+  const tokens = numbersIn("tokens").map((id) => ({ id }));
+  for (const [numbers, ...avoided] of found.getAll(`back${n}`).map((backtrack) => backtrack.split("\n"))) {
     const [position, ...masked] = (numbers.match(/\d+/g) ?? []).map(Number);
     if (position in tokens) Object.assign(tokens[position], { masked, avoided });
   }
-  for (const position of forced?.match(/\d+/g) ?? []) if (position in tokens) tokens[position].forced = true;
+  for (const mark of MARKS) {
+    for (const position of numbersIn(mark)) if (position in tokens) tokens[position][mark] = true;
+  }
   return tokens;
 }
 
@@ -48,8 +52,10 @@ export function addressOf({ setup, model, at, lanes }) {
     // Ids mean nothing to another model, so the text is kept as well.
     fields.set("model", model);
     if (text) fields.set(`text${n}`, text);
-    const forced = tokens.flatMap((token, position) => (token.forced ? position : []));
-    if (forced.length) fields.set(`forced${n}`, forced.join("."));
+    for (const mark of MARKS) {
+      const positions = tokens.flatMap((token, position) => (token[mark] ? position : []));
+      if (positions.length) fields.set(mark + n, positions.join("."));
+    }
     tokens.forEach(({ masked, avoided }, position) => {
       if (masked?.length) fields.append(`back${n}`, [`${position} ${masked.join(".")}`, ...avoided].join("\n"));
     });

@@ -14,7 +14,8 @@ const SIDES = {
 
 export class Lane {
   // A token is { id }, and once the server has seen it also { text, surprise, stop }. Where the text
-  // went back to avoid a phrase, it has the ids that were `masked` and the phrases `avoided`. With a
+  // went back to avoid a phrase, it has the ids that were `masked` and the phrases `avoided`. It is
+  // `midword` if it spells a phrase that was written only as the start of a longer word. With a
   // Between, it can be `inside` a span, and can have been `forced` when it was written.
   tokens = [];
   savedText = ""; // The address's, for as long as the tokens have no text of their own.
@@ -58,7 +59,8 @@ export class Lane {
     const { ids, page: { setup, model } } = this;
     const backtracks = this.tokens.slice(0, at + 1).map(({ masked }, position) => [position, masked]);
     const masked = Object.fromEntries(backtracks.filter(([, found]) => found?.length));
-    return { ...setup, model, chain: this.editor.chain ?? "", tokens: ids.slice(0, at), token: ids[at], masked };
+    const midword = this.tokens[at - 1]?.midword;
+    return { ...setup, model, chain: this.editor.chain ?? "", tokens: ids.slice(0, at), token: ids[at], masked, midword };
   }
 
   // An answer is dropped if `tokens` was replaced while it was on its way.
