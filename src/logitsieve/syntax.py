@@ -47,6 +47,10 @@ def parse(text: str, stages: Iterable[type[Stage]] = ()) -> Chain:
     return _parser(text, stages).chain()
 
 
+def as_chain(given: Chain | Stage | str) -> Chain:
+    return parse(given) if isinstance(given, str) else Chain([given])
+
+
 class StageCall(NamedTuple):
     """A stage as the text has it, before its values are checked."""
 

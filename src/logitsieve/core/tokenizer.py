@@ -8,7 +8,7 @@ from logitsieve.chain import Chain
 from logitsieve.plan import ChainLike
 from logitsieve.stages.base import with_ids
 from logitsieve.stages.parameters import Phrase
-from logitsieve.syntax import parse
+from logitsieve.syntax import as_chain
 
 # llama.cpp's bounds on a breaker. They also keep the search over the vocabulary short.
 MAX_BREAKER_BYTES, MAX_BREAKER_TOKENS = 40, 20
@@ -71,7 +71,7 @@ class TokenTexts:
         self._breakers: dict[str, list[Phrase]] = {}
 
     def resolve(self, chain: ChainLike) -> Chain:
-        return with_ids(parse(chain) if isinstance(chain, str) else Chain([chain]), self)
+        return with_ids(as_chain(chain), self)
 
     def encode(self, text: str) -> list[int]:
         try:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from logitsieve.generation.kv_cache import shared_length
 from logitsieve.generation.runner import MAIN, KVCaches
+from logitsieve.support.sequences import shared_length
 
 MAX_KEPT = 16
 _COPYING_PAYS = 20

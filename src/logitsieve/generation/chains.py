@@ -10,7 +10,7 @@ from logitsieve.plan.queries import between_in
 from logitsieve.settings.request_fields import chain_of_fields, stored_fields
 from logitsieve.stages.control import Between
 from logitsieve.stages.parameters import Count
-from logitsieve.syntax import parse
+from logitsieve.syntax import as_chain, parse
 
 DEFAULT_CHAIN = "MinP(0.1) | Temperature(0.8)"
 
@@ -45,11 +45,11 @@ def models_chain(model: LoadedModel, is_chat: bool, default: str = DEFAULT_CHAIN
 
 def with_thinking(model: LoadedModel, chain: ChainLike, thinking: ThinkingOptions) -> Chain:
     """It keeps any text that the chains name, and names the model's markers by their text."""
-    outside = _as_chain(chain)
+    outside = as_chain(chain)
     if not thinking:
         return outside
     budget = Count(0, optional=True).check("thinking_budget", thinking.budget)
-    inside = None if thinking.chain is None else _as_chain(thinking.chain)
+    inside = None if thinking.chain is None else as_chain(thinking.chain)
     if between_in([*outside, *(inside or ())]):
         raise ValueError(
             "a thinking chain or budget makes a Between, and the chain has one already: put the "
@@ -60,10 +60,6 @@ def with_thinking(model: LoadedModel, chain: ChainLike, thinking: ThinkingOption
     if inside is None:
         return outside | Between(start, end, budget=budget, closing=closing)
     return Chain([Between(start, end, inside, outside, budget, closing)])
-
-
-def _as_chain(chain: ChainLike) -> Chain:
-    return parse(chain) if isinstance(chain, str) else Chain([chain])
 
 
 def _markers(model: LoadedModel) -> Markers:

@@ -11,11 +11,11 @@ from logitsieve.core.arrays import Array, to_numpy
 from logitsieve.core.errors import RowError
 from logitsieve.core.results import Draw
 from logitsieve.explaining import Explanation
-from logitsieve.generation.kv_cache import shared_length
 from logitsieve.generation.request import GenerationRequest
 from logitsieve.plan import plan_for
 from logitsieve.sampler import Sampler
 from logitsieve.sampling import draw
+from logitsieve.support.sequences import shared_length
 
 Rows = Callable[[list[int]], Sequence[Any]]
 """Gives the logits after some tokens: a row for each of a request's prompts."""

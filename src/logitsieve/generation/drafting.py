@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from logitsieve.generation.kv_cache import shared_length
+from logitsieve.support.sequences import shared_length
 
 _LENGTHS = (2, 4, 8, 16)
 LONGEST_DRAFT = _LENGTHS[-1]

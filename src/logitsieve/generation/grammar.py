@@ -9,12 +9,12 @@ import numpy as np
 
 from logitsieve.core.arrays import Array
 from logitsieve.generation.grammar_tokenizer import plain_text_tokenizer
-from logitsieve.generation.kv_cache import shared_length
 from logitsieve.generation.model import LoadedModel
 from logitsieve.generation.schemas import checked_schema
 from logitsieve.stages.parameters import brief
 from logitsieve.support.extras import require
 from logitsieve.support.limits import MAX_SCHEMA_BYTES, is_over
+from logitsieve.support.sequences import shared_length
 
 # Where any whitespace is allowed, a model can write nothing else until its tokens run out.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

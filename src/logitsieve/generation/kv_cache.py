@@ -1,25 +1,16 @@
 """The KV cache of one text."""
 
-import itertools
-import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, Self
+
+from logitsieve.support.sequences import shared_length
 
 _TEMPLATE_TAIL = 16
 """A chat's next turn can rewrite this many of a prompt's last tokens, such as an open `<think>`."""
 _CHECKPOINT_INTERVAL, _RECENT_CHECKPOINTS = 32, 2
 _PREFILL_SPEEDUP = 16
 """About how many tokens a prefill takes in the time of one decoding step."""
-
-
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many tokens two texts begin with in common."""
-    most = min(len(one), len(other))
-    if one[:most] == other[:most]:  # This is usual, and many times quicker to find out.
-        return most
-    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 class KVCache(ABC):

@@ -10,9 +10,10 @@ import numpy as np
 from logitsieve.core.tokenizer import TokenTexts
 from logitsieve.generation.chat_options import template_variables, usable_tools
 from logitsieve.generation.chat_template import ChatTemplate, Variables
-from logitsieve.generation.kv_cache import KVCache, shared_length
+from logitsieve.generation.kv_cache import KVCache
 from logitsieve.generation.messages import ChatOptions, Message, ToolUse, read_messages
 from logitsieve.support.pickling import public
+from logitsieve.support.sequences import shared_length
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages

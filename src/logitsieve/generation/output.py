@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from logitsieve.generation.detokenizer import Detokenizer
-from logitsieve.generation.kv_cache import shared_length
 from logitsieve.generation.phrases import Match, SearchResult, StopStrings
 from logitsieve.generation.request import GenerationRequest
 from logitsieve.generation.response_formats import ANSWER
 from logitsieve.generation.response_splitter import ResponseSplitter
+from logitsieve.support.sequences import shared_length
 
 _WORD_START = re.compile(r"\s|[^\w\ufffd]+\w")
 
@@ -49,8 +49,8 @@ class OutputProcessor:
         self._stops, self._phrases = request.stops, request.phrases
         self._pending = [_Pending(0, 0)]
         """One for each number of tokens, so that they rewind too."""
-        self._given = 0
-        """How many tokens `go_to` last took."""
+        self._let_be: int | None = None
+        """The position of the token that ends a phrase which `go_to` has let be."""
         self.text = ""
         """All of it, up to any stop string."""
         self.is_stopped = False
@@ -109,14 +109,13 @@ class OutputProcessor:
 
         With `midword`, its last word is known to go on, so a phrase that it ends in is not whole.
         """
-        # What was let be at the end of the last such text must be looked at afresh.
-        kept = min(shared_length(self.detokenizer.tokens, tokens), max(self._given - 1, 0))
-        self.rewind_to(kept)
+        # A phrase that was let be at the end of the last such text must be looked at afresh.
+        self.rewind_to(kept := shared_length(self.detokenizer.tokens[: self._let_be], tokens))
         for token in tokens[kept:]:
             self.add(token, has_ended=False)
-        self._given = len(tokens)
+        self._let_be = None
         if not midword and self.ends_in_a_phrase(len(tokens)):
-            self._pending[-1] = _Pending(len(self.text), len(tokens))
+            self._pending[-1], self._let_be = _Pending(len(self.text), len(tokens)), len(tokens) - 1
 
     def ends_in_a_phrase(self, count: int) -> bool:
         """Whether the text would, if it were to end after this many tokens."""

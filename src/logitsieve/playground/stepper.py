@@ -131,7 +131,7 @@ class TextStepper:
         position = len(page.tokens)
         with self._loop_for(page) as (loop, _):
             token = _advance_from(page, loop)[position]
-            branch = _branches(loop.request, page.tokens)[-1]
+            (branch,) = _branches(loop.request, page.tokens, position)
             marks = {
                 "inside": branch != OUTSIDE,
                 "forced": branch >= FORCED,
@@ -242,10 +242,11 @@ class TextStepper:
             list(map(list, prompts)),
             chain,
             page.seed,
+            max_tokens=max_tokens,
+            phrases=avoided_phrases(page.phrases),
             is_chat=page.chat,
             start=self._start,
         )
-        request = replace(request, max_tokens=max_tokens, phrases=avoided_phrases(page.phrases))
         return _NamedLoop(GenerationLoop(request, rows=rows), written.names())
 
     def _labels(self, page: PageState, tokens: Ids, whole: bool = False) -> Callable[[int], str]:
@@ -298,8 +299,8 @@ def _phrase_made_by(word: Spelling, loop: GenerationLoop, page: StepRequest) -> 
     return next((match.phrase for match in matches if match), None)
 
 
-def _branches(request: GenerationRequest, tokens: Ids) -> list[int]:
-    """Which branch of the chain's `Between` runs at each of these tokens, and after the last.
+def _branches(request: GenerationRequest, tokens: Ids, first: int = 0) -> list[int]:
+    """Which branch of the chain's `Between` runs at each token from `first` on, and after the last.
 
     A chain without one is taken to have one at the markers of the model's reasoning.
     """
@@ -307,7 +308,8 @@ def _branches(request: GenerationRequest, tokens: Ids) -> list[int]:
     if plan.between is None and markers:
         request = replace(request, chain=request.model.texts.resolve(Between(*markers)))
         plan = plan_for(request.chain)
+    counts = range(first, len(tokens) + 1)
     if plan.between is None:
-        return [OUTSIDE] * (len(tokens) + 1)
+        return [OUTSIDE] * len(counts)
     tracker, prompt, text = plan.tracker(), np.array(request.history), np.array(tokens, np.int64)
-    return [tracker.branch(prompt, text[:count]) for count in range(len(tokens) + 1)]
+    return [tracker.branch(prompt, text[:count]) for count in counts]

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from logitsieve.support.sequences import shared_length
+
 TIE = 0.005
 """Log-probabilities this close may be ordered differently by the sampler's own arithmetic."""
 
@@ -121,11 +123,6 @@ class Completion:
         if len(token) == 1 and token.islower():
             return True
         return (f" {bare}" if token[0] == " " and bare.isalnum() else bare) not in f" {self.prompt}"
-
-
-def shared_length(first: Sequence[str], second: Sequence[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def same_context(first: Completion, second: Completion) -> list[tuple[Step, Step]]:

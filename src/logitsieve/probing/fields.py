@@ -10,10 +10,11 @@ from logitsieve.probing import prompts
 from logitsieve.probing.apis import Fields
 from logitsieve.probing.capabilities import BIAS
 from logitsieve.probing.client import StatusError
-from logitsieve.probing.completion import TIE, Completion, count_distinct, shared_length
+from logitsieve.probing.completion import TIE, Completion, count_distinct
 from logitsieve.probing.penalties import PENALTIES, PenaltyTests, Repeatable
 from logitsieve.probing.report import Result
 from logitsieve.probing.session import Session
+from logitsieve.support.sequences import shared_length
 
 # A later value is tried if the server refuses the one before it as out of range.
 _NARROW: dict[str, tuple[float, ...]] = {

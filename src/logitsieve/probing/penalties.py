@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from logitsieve.probing import prompts
 from logitsieve.probing.apis import Fields
 from logitsieve.probing.capabilities import changed_by, have_changed
-from logitsieve.probing.completion import TIE, Completion, repeat_length, shared_length
+from logitsieve.probing.completion import TIE, Completion, repeat_length
 from logitsieve.probing.report import Result, Status
 from logitsieve.probing.session import Session
+from logitsieve.support.sequences import shared_length
 
 # The second value is tried if the server refuses the first as out of range.
 PENALTIES: dict[str, tuple[float, ...]] = {

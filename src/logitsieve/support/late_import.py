@@ -1,29 +1,17 @@
 """A late import that neither Ctrl-C nor a fork can leave half done."""
 
-import concurrent.futures.thread  # noqa: F401 (see `_register`)
+import concurrent.futures.thread  # noqa: F401 (see `_no_fork`)
 import contextlib
 import importlib
-import os
 import sys
 import threading
 from types import ModuleType
 
-_no_fork = threading.RLock()
-"""A fork waits while this is held. A lock that the child inherited would never be freed."""
+from logitsieve.support.forking import fork_safe_lock
 
-
-def _register() -> None:
-    # Later hooks run first. Those of `logging` and of thread pools take locks that an import may
-    # need, so they must be registered by now.
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=_no_fork.acquire,
-            after_in_parent=_no_fork.release,
-            after_in_child=_no_fork.release,
-        )
-
-
-_register()
+# Later fork hooks run first. Those of `logging` and of thread pools take locks that an import may
+# need, so they must be registered by now.
+_no_fork = fork_safe_lock()
 
 
 def import_whole(name: str) -> ModuleType:

@@ -2,18 +2,13 @@
 
 import ast
 import gc
-import os
-import threading
 import warnings
 from typing import cast
 
-_FILE_NAME = "<logitsieve>"
-_parsing = threading.RLock()
+from logitsieve.support.forking import fork_safe_lock
 
-if hasattr(os, "register_at_fork"):  # A child would inherit a lock that nothing frees.
-    os.register_at_fork(
-        before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
-    )
+_FILE_NAME = "<logitsieve>"
+_parsing = fork_safe_lock()
 
 
 def parse_module(source: str) -> ast.Module:

@@ -22,7 +22,7 @@ from logitsieve.stages.edit import Ban
 from logitsieve.stages.parameters import brief
 from logitsieve.stages.rank import Greedy, TopK
 from logitsieve.stages.scale import Temperature
-from logitsieve.syntax import parse
+from logitsieve.syntax import as_chain, parse
 
 
 def audit(settings: Settings | ChainLike) -> Audit:
@@ -45,7 +45,7 @@ def audit(settings: Settings | ChainLike) -> Audit:
         chain = plan_for(_with_stand_in_markers(settings)).chain
         idle = _idle_stages(chain)
         findings = [Finding(Topic.NO_EFFECT, str(chain[i]), why) for i, why in idle.items()]
-        shown = parse(settings) if isinstance(settings, str) else Chain([settings])
+        shown = as_chain(settings)
         links = [Link(str(stage), "", {}) for stage in shown]
         return Audit(*_judge(chain), tuple(findings), None, chain, tuple(links), {}, "")
 

@@ -27,7 +27,7 @@ from logitsieve.stages.scale import Temperature
 from logitsieve.support.limits import MAX_VLLM_FEEDBACK
 from logitsieve.support.pickling import public
 from logitsieve.support.terminal import visible
-from logitsieve.syntax import parse
+from logitsieve.syntax import as_chain
 
 NEGATIVE_PROMPTS = (
     "cfg_negative_prompt",
@@ -118,8 +118,7 @@ def nearest_to_chain(
 
 def _nearest(source: Settings | ChainLike, profile: Profile) -> _Attempt:
     if not isinstance(source, Settings):
-        chain = parse(source) if isinstance(source, str) else Chain([source])
-        return nearest_to_chain(chain, profile)
+        return nearest_to_chain(as_chain(source), profile)
     is_own = family_of(source.engine) == profile.family
     # Its own engine can take back the text that a tokenizer has turned into ids.
     given = changed(source, {}) if is_own else source
