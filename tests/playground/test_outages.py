@@ -69,6 +69,7 @@ def test_no_control_takes_input_before_the_page_can_act_on_it(visit, address):
 def test_an_outage_is_not_called_a_mistake_in_a_chain(visit, serve, model_folder):
     server = serve(model_folder)
     page = visit(server.address)
+    expect(page.locator(".bars .kept")).to_have_count(5)  # The page must have started.
     server.stop()
     compare(page)
     expect(page.locator(".editor .error").last).to_contain_text("does not answer")
